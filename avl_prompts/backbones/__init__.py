@@ -1,0 +1,1 @@
+"""Frozen timm ViTs that accept prompt tokens and key/value prefixes."""

@@ -1,0 +1,42 @@
+"""Choose the device, and the number format of the frozen weights."""
+
+from typing import Literal, get_args
+
+import torch
+
+from avl_prompts.checks import check_choice
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """Check that `device` exists. "auto" is CUDA where there is one."""
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        resolved = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"Unknown device {device!r}: use 'auto', 'cpu' or 'cuda[:N]'") from error
+    check_choice("the device type", resolved.type, ("cpu", "cuda"))
+    if resolved.type == "cuda":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (resolved.index or 0) >= count:
+            raise ValueError(
+                f"Device '{resolved}' was asked for, but torch finds {count or 'no'} CUDA "
+                "device(s) here"
+            )
+    return resolved
+
+
+def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """With "auto", bf16 only where it has instructions of its own: emulation is slower."""
+    check_choice("precision", precision, get_args(Precision))
+    bf16 = _has_bf16(device) if precision == "auto" else precision == "bf16"
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

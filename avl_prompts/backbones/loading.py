@@ -1,0 +1,64 @@
+"""Get a private copy of a timm ViT, and refuse architectures that `run_block` would get wrong."""
+
+import copy
+import difflib
+
+import timm
+from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, SwiGLU
+from timm.models.deit import VisionTransformerDistilled
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import nn
+
+from avl_prompts.checks import check_counts
+
+
+def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> VisionTransformer:
+    """A headless fp32 ViT on the CPU that shares nothing with `backbone`."""
+    check_counts(image_size=image_size)
+    model = _download(backbone) if isinstance(backbone, str) else backbone
+    if problems := _unsupported_parts(model):
+        raise ValueError(
+            f"The backbone must be a plain timm VisionTransformer. Unsupported: {problems}"
+        )
+    assert isinstance(model, VisionTransformer)
+    vit = model if isinstance(backbone, str) else copy.deepcopy(model)
+    vit.reset_classifier(0)
+    vit.cpu().float().eval()
+    if image_size is not None:
+        patch = vit.patch_embed.patch_size
+        if any(image_size % side for side in patch):
+            raise ValueError(f"image_size {image_size} is not a multiple of the patch size {patch}")
+        vit.set_input_size(img_size=(image_size, image_size))
+    return vit
+
+
+def _download(name: str) -> nn.Module:
+    try:
+        return timm.create_model(name, pretrained=True, num_classes=0)
+    except RuntimeError as error:
+        close = difflib.get_close_matches(name, timm.list_pretrained(["vit*", "deit*"]))
+        hint = f" Close names: {', '.join(close)}." if close and name not in close else ""
+        raise ValueError(
+            f"Unknown backbone {name!r}, or timm cannot load it ({error}).{hint}"
+        ) from error
+
+
+def _unsupported_parts(model: nn.Module) -> str:
+    # Exact types: a subclass may keep every attribute and still compute something else.
+    if type(model) not in (VisionTransformer, VisionTransformerDistilled):
+        return f"model {type(model).__name__}"
+    assert isinstance(model, VisionTransformer)
+    problems = []
+    if type(model.patch_embed) is not PatchEmbed:
+        problems.append(f"patch embedding {type(model.patch_embed).__name__}")
+    if not model.global_pool:
+        problems.append("global_pool='' (choose 'token' or 'avg')")
+    for block in model.blocks:
+        if type(block) is not Block:
+            problems.append(f"block {type(block).__name__}")
+            continue
+        if type(block.attn) is not Attention:
+            problems.append(f"attention {type(block.attn).__name__}")
+        if type(block.mlp) not in (Mlp, GluMlp, SwiGLU):
+            problems.append(f"MLP {type(block.mlp).__name__}")
+    return ", ".join(dict.fromkeys(problems))

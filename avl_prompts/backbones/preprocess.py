@@ -1,0 +1,70 @@
+"""Turn a batch of images into what a backbone's weights expect."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avl_prompts.checks import check_fractions
+
+Augment = Callable[[Tensor, tuple[int, int]], Tensor]
+"""Maps float pixels in [0, 255] and the backbone's (height, width) to pixels in the same range."""
+
+
+class Preprocess(nn.Module):
+    """Resize and normalise uint8 pixels. A float batch counts as prepared, and is only resized.
+
+    `test_crop` is the central fraction of each side that unaugmented uint8 images keep.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        size: tuple[int, int],
+        mean: Sequence[float],
+        std: Sequence[float],
+        test_crop: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_fractions(test_crop=test_crop)
+        self.size = size
+        self.test_crop = test_crop
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, x: Tensor, augment: Augment | None = None) -> Tensor:
+        self._check(x)
+        x = x.to(self.mean.device)
+        if x.dtype == torch.uint8:
+            x = x.float()
+            x = self._centre(x) if augment is None else augment(x, self.size)
+            x = (x - self.mean) / self.std
+        return _resize(x, self.size).expand(-1, len(self.mean), -1, -1)
+
+    def _centre(self, x: Tensor) -> Tensor:
+        if self.test_crop == 1:
+            return x
+        height, width = self.size
+        x = _resize(x, (round(height / self.test_crop), round(width / self.test_crop)))
+        top, left = (x.shape[2] - height) // 2, (x.shape[3] - width) // 2
+        return x[:, :, top : top + height, left : left + width]
+
+    def _check(self, x: Tensor) -> None:
+        channels = sorted({1, len(self.mean)})
+        if x.ndim != 4 or x.shape[1] not in channels:
+            raise ValueError(
+                "Images must be (batch, channels, height, width) with "
+                f"{' or '.join(map(str, channels))} channels, got {tuple(x.shape)}"
+            )
+        if x.dtype != torch.uint8 and not x.is_floating_point():
+            raise ValueError(f"Images must be uint8 pixels or prepared floats, got {x.dtype}")
+
+
+def _resize(x: Tensor, size: tuple[int, int]) -> Tensor:
+    if x.shape[2:] == size:
+        return x
+    shrinks = x.shape[2] > size[0] or x.shape[3] > size[1]
+    return F.interpolate(x.float(), size, mode="bilinear", antialias=shrinks)

@@ -1,0 +1,160 @@
+"""A frozen timm ViT that takes prompt tokens and per-layer key/value prefixes."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean
+from typing import Any, Self
+
+import torch
+from timm.data import resolve_model_data_config
+from torch import Tensor, nn
+
+from avl_prompts.backbones.block import Prefix, attention_inputs, run_block
+from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.preprocess import Preprocess
+
+DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
+_ALL = slice(None)
+
+
+class FrozenViT(nn.Module):
+    """A private, frozen copy of a timm ViT, given as a model or by name.
+
+    The weights are buffers outside the state dict, so optimizers, EWC and checkpoints never see
+    them, and deep copies (LwF's, say) share them. `embed` gives tokens that serve any number of
+    passes, and every pass returns fp32 whatever the weights' `dtype`.
+    """
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = DEFAULT_BACKBONE,
+        *,
+        image_size: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        test_crop: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.vit: Any = load_vit(backbone, image_size)
+        _turn_parameters_into_buffers(self.vit)
+        self.width: int = self.vit.embed_dim
+        self.depth = len(self.vit.blocks)
+        self.heads: int = self.vit.blocks[0].attn.num_heads
+        self.head_dim: int = self.vit.blocks[0].attn.head_dim
+        self.preprocess = Preprocess(
+            tuple(self.vit.patch_embed.img_size), *_pixel_statistics(self.vit), test_crop
+        )
+        self._check_against_timm()
+        self.vit.to(dtype)
+        self.eval()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.vit.patch_embed.proj.weight.dtype
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Class, register and patch tokens with their positions: (batch, tokens, width)."""
+        return self.vit._pos_embed(self.vit.patch_embed(self.preprocess(images).to(self.dtype)))
+
+    def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens, and the unprompted feature by which an image picks its prompts."""
+        tokens = self.embed(images)
+        return tokens, self(tokens.detach())
+
+    def patches(self, tokens: Tensor) -> Tensor:
+        return tokens[:, self.vit.num_prefix_tokens :]
+
+    def forward(
+        self,
+        tokens: Tensor,
+        prompts: Tensor | None = None,
+        prefixes: Mapping[int, Prefix] | None = None,
+    ) -> Tensor:
+        """The backbone's own pooled feature. `prompts` is (length, width), or that per image."""
+        start = 0 if prompts is None else prompts.shape[-2]
+        x = self._run(self._join(tokens, prompts), prefixes or {}, self._pooled_rows(start))
+        return self.vit.forward_head(x, pre_logits=True).float()
+
+    def pool_prompts(self, tokens: Tensor, prompts: Tensor) -> Tensor:
+        """The mean of the prompt tokens' outputs."""
+        x = self._run(self._join(tokens, prompts), {}, slice(prompts.shape[-2]))
+        return self.vit.fc_norm(x.mean(dim=1)).float()
+
+    def prefix_activations(
+        self, tokens: Tensor, prefixes: Mapping[int, Prefix]
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Per prefixed layer: its index, its queries, and its attention weights on the prefix."""
+        x = self._join(tokens, None)
+        last = max(prefixes, default=-1)
+        for layer, block in enumerate(self.vit.blocks[: last + 1]):
+            prefix = prefixes.get(layer)
+            if prefix is not None:
+                rows = self._pooled_rows(0) if layer == self.depth - 1 else _ALL
+                q, k, _ = attention_inputs(block, block.norm1(x), prefix, rows)
+                weights = (q.float() @ k.float().mT * block.attn.scale).softmax(dim=-1)
+                yield layer, q, weights[..., : prefix.keys.shape[-2]]
+            if layer < last:
+                x = run_block(block, x, prefix, _ALL)
+
+    def check_layers(self, layers: Iterable[int]) -> None:
+        if bad := [layer for layer in layers if layer not in range(self.depth)]:
+            raise ValueError(
+                f"Layer index {', '.join(map(repr, bad))} is beyond the backbone, "
+                f"whose {self.depth} layers are numbered 0 to {self.depth - 1}"
+            )
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo.update({id(weight): weight for weight in self.buffers()})
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(self.__dict__, memo))
+        return clone
+
+    def _join(self, tokens: Tensor, prompts: Tensor | None) -> Tensor:
+        if prompts is not None:
+            tokens = torch.cat([prompts.to(tokens.dtype).expand(len(tokens), -1, -1), tokens], 1)
+        return self.vit.norm_pre(tokens)
+
+    def _pooled_rows(self, start: int) -> slice:
+        """The rows that timm's pooling reads, when the image's tokens begin at `start`."""
+        if self.vit.global_pool == "token":
+            return slice(start, start + self.vit.num_prefix_tokens)
+        return slice(start, None)
+
+    def _run(self, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+        for layer, block in enumerate(self.vit.blocks):
+            x = run_block(block, x, prefixes.get(layer), rows if layer == self.depth - 1 else _ALL)
+        return self.vit.norm(x)
+
+    @torch.no_grad()
+    def _check_against_timm(self) -> None:
+        """Catch what type checks cannot: hooks, patched methods, a new option of timm's block."""
+        shape = (1, len(self.preprocess.mean), *self.preprocess.size)
+        image = torch.arange(math.prod(shape)).float().sin().view(shape)
+        expected = self.vit.forward_head(self.vit.forward_features(image), pre_logits=True)
+        if not expected.isfinite().all():
+            raise ValueError("The backbone's own output is not finite: check its weights")
+        if (self(self.embed(image)) - expected).norm() > 1e-2 * expected.norm():
+            raise ValueError(
+                "The backbone's own output differs from a plain ViT's on the same weights. "
+                "It has hooks, patched methods or a timm option that is not supported."
+            )
+
+
+def _turn_parameters_into_buffers(vit: nn.Module) -> None:
+    for module in vit.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            delattr(module, name)
+            module.register_buffer(name, parameter.detach(), persistent=False)
+
+
+def _pixel_statistics(vit: Any) -> list[list[float]]:
+    """Mean and deviation per channel. timm keeps RGB figures for any number of channels."""
+    config = resolve_model_data_config(vit)
+    channels = vit.patch_embed.proj.in_channels
+    return [
+        list(values) if len(values) == channels else [fmean(values)] * channels
+        for values in (config["mean"], config["std"])
+    ]

@@ -1,0 +1,1 @@
+"""The prompt methods as plain `nn.Module`s."""

@@ -1,0 +1,58 @@
+"""What the prompt methods share: a frozen backbone, a linear head, and plain logits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.checks import check_counts
+from avl_prompts.protocol import Prompt
+
+
+class PromptModel(nn.Module, ABC):
+    """A prompted classifier.
+
+    `forward` and `features` are inference in either module mode, and treat each image on its
+    own. Avalanche leaves a model in training mode, and LwF calls its copy that way, so choices
+    that belong to training live in `training_features` alone.
+    """
+
+    def __init__(self, backbone: FrozenViT, num_classes: int) -> None:
+        super().__init__()
+        check_counts(num_classes=num_classes)
+        self.backbone = backbone
+        self.head = nn.Linear(backbone.width, num_classes)
+        nn.init.normal_(self.head.weight, std=0.02)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits of all classes, unmasked."""
+        return self.head(self.features(x))
+
+    @abstractmethod
+    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+        """The pooled features that the head reads.
+
+        In task-incremental evaluation, `experience` says for each image which experience taught
+        its task, counted from 0, or -1 if none did.
+        """
+
+    def training_features(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Features for a training step, and the method's own term of the loss."""
+        return self.features(x), 0.0
+
+    def begin_experience(self) -> None:
+        """Called once before the first step of each experience."""
+
+    @abstractmethod
+    def prompt_parameters(self) -> Iterator[Prompt]: ...
+
+    @abstractmethod
+    def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]: ...
+
+
+def uniform_parameter(*shape: int) -> nn.Parameter:
+    """The papers' start for prompts and keys."""
+    return nn.Parameter(torch.empty(shape).uniform_(-1, 1))

@@ -1,0 +1,103 @@
+"""DualPrompt: a general prefix for all tasks, and an expert prefix for each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.backbones.block import Prefix
+from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.checks import check_counts, check_non_negative
+from avl_prompts.models.base import PromptModel, uniform_parameter
+from avl_prompts.models.pool import cosine_distances
+from avl_prompts.models.prefix import Prefixes, prefix_activations
+from avl_prompts.protocol import Prompt
+
+
+class Expert(nn.Module):
+    def __init__(self, backbone: FrozenViT, lengths: Mapping[int, int]) -> None:
+        super().__init__()
+        self.key = uniform_parameter(backbone.width)
+        self.prompt = Prefixes(backbone, lengths)
+
+
+class DualPromptModel(PromptModel):
+    """Starts with `num_experts` experts, and adds one whenever an experience finds none left."""
+
+    def __init__(
+        self,
+        backbone: FrozenViT,
+        num_classes: int,
+        *,
+        general_layers: Sequence[int],
+        general_length: int,
+        expert_layers: Sequence[int],
+        expert_length: int,
+        num_experts: int,
+        key_loss_weight: float,
+    ) -> None:
+        super().__init__(backbone, num_classes)
+        check_counts(
+            general_length=general_length, expert_length=expert_length, num_experts=num_experts
+        )
+        check_non_negative(key_loss_weight=key_loss_weight)
+        if shared := sorted(set(general_layers) & set(expert_layers)):
+            raise ValueError(f"Layers {shared} are in both general_layers and expert_layers")
+        self.key_loss_weight = key_loss_weight
+        self.expert_lengths = dict.fromkeys(expert_layers, expert_length)
+        self.experts_used = 0
+        self.general = Prefixes(backbone, dict.fromkeys(general_layers, general_length))
+        # Registered last: online EWC pairs parameters by position, so new ones must come last.
+        self.experts: Any = nn.ModuleList(
+            Expert(backbone, self.expert_lengths) for _ in range(num_experts)
+        )
+
+    def begin_experience(self) -> None:
+        if self.experts_used == len(self.experts):
+            self.experts.append(Expert(self.backbone, self.expert_lengths).to(self.head.weight))
+        if self.experts_used:
+            finished = self.experts[self.experts_used - 1]
+            self.experts[self.experts_used].prompt.load_state_dict(finished.prompt.state_dict())
+            finished.requires_grad_(False).zero_grad()
+        self.experts_used += 1
+
+    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+        tokens, queries = self.backbone.embed_and_query(x)
+        experts = self._active_experts()
+        chosen = cosine_distances(queries, torch.stack([e.key for e in experts])).argmin(dim=1)
+        if experience is not None:
+            chosen = torch.where(experience >= 0, experience, chosen)
+        prefixes = self.general()
+        candidates = [expert.prompt() for expert in experts]
+        for layer in self.expert_lengths:
+            keys, values = zip(*(candidate[layer] for candidate in candidates), strict=True)
+            prefixes[layer] = Prefix(torch.stack(keys)[chosen], torch.stack(values)[chosen])
+        return self.backbone(tokens, prefixes=prefixes)
+
+    def training_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, queries = self.backbone.embed_and_query(x)
+        distance = cosine_distances(queries, self._active_experts()[-1].key[None]).mean()
+        features = self.backbone(tokens, prefixes=self._current_prefixes())
+        return features, self.key_loss_weight * distance
+
+    def prompt_parameters(self) -> Iterator[Prompt]:
+        """Experts share their layers' spaces: an old image may pick a later expert."""
+        yield from self.general.prompt_parameters()
+        for expert in self.experts:
+            yield from expert.prompt.prompt_parameters()
+
+    def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return prefix_activations(self.backbone, x, self._current_prefixes())
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.experts_used)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.experts_used = int(state)
+
+    def _active_experts(self) -> list[Expert]:
+        return list(self.experts)[: max(self.experts_used, 1)]
+
+    def _current_prefixes(self) -> dict[int, Prefix]:
+        return self.general() | self._active_experts()[-1].prompt()

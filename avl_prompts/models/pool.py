@@ -1,0 +1,48 @@
+"""L2P's pool: prompts that an image picks by the similarity of its query to their keys."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avl_prompts.checks import check_counts
+from avl_prompts.models.base import uniform_parameter
+
+
+def cosine_distances(queries: Tensor, keys: Tensor) -> Tensor:
+    """One minus the cosine, as (queries, keys)."""
+    return 1 - F.normalize(queries, dim=-1) @ F.normalize(keys, dim=-1).T
+
+
+class PromptPool(nn.Module):
+    """With `diversify`, training scales each key's distance by its use in earlier experiences."""
+
+    uses: Tensor
+    earlier_uses: Tensor
+
+    def __init__(self, width: int, size: int, top_k: int, length: int, diversify: bool) -> None:
+        super().__init__()
+        check_counts(pool_size=size, top_k=top_k, prompt_length=length)
+        if top_k > size:
+            raise ValueError(f"top_k ({top_k}) cannot exceed pool_size ({size})")
+        self.top_k = top_k
+        self.diversify = diversify
+        self.prompts = uniform_parameter(size, length, width)
+        self.keys = uniform_parameter(size, width)
+        self.register_buffer("uses", torch.zeros(size, dtype=torch.long))
+        self.register_buffer("earlier_uses", torch.zeros(size, dtype=torch.long))
+
+    def begin_experience(self) -> None:
+        self.earlier_uses.copy_(self.uses)
+
+    def forward(self, queries: Tensor, learning: bool = False) -> tuple[Tensor, Tensor]:
+        """Each image's tokens (batch, top_k * length, width), and its summed key distance."""
+        distances = cosine_distances(queries, self.keys)
+        cost = distances.detach()
+        if learning and self.diversify:
+            cost = cost * (self.earlier_uses + 1)  # The 1 keeps unused keys ranked by distance.
+        chosen = cost.topk(self.top_k, largest=False).indices
+        if learning:
+            self.uses.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
+        # Unlike indexing, an embedding lookup sums its gradient in a fixed order.
+        tokens = F.embedding(chosen, self.prompts.flatten(1))
+        return tokens.view(len(queries), -1, self.keys.shape[1]), distances.gather(1, chosen).sum(1)
