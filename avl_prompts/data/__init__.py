@@ -1,0 +1,1 @@
+"""Datasets, streams and on-device augmentation."""

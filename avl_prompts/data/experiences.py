@@ -1,0 +1,70 @@
+"""Read Avalanche experiences, whichever benchmark builder made them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from avalanche.benchmarks import OnlineCLExperience
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+
+def check_offline(experience: Any) -> None:
+    if isinstance(experience, OnlineCLExperience):
+        raise ValueError(
+            "Online streams are not supported: each sub-experience would count as a whole task. "
+            "For a single pass, train on the unsplit stream with train_epochs=1."
+        )
+
+
+def ordered_loader(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
+    """A loader that leaves the global random state alone, so evaluating never alters training."""
+    return DataLoader(
+        dataset, batch_size, collate_fn=dataset.collate_fn, generator=torch.Generator(), **options
+    )
+
+
+def image_batches(
+    dataset: Any, batch_size: int, device: torch.device, workers: int = 0
+) -> Iterator[Tensor]:
+    """The dataset's images on `device`, with its evaluation transforms."""
+    for batch in ordered_loader(dataset.eval(), batch_size, num_workers=workers):
+        yield batch[0].to(device)
+
+
+def read_labels(dataset: Any, with_tasks: bool) -> set[tuple[int, int]]:
+    """The distinct (class, task) pairs of a dataset. Without `with_tasks`, every task is 0.
+
+    They come from the dataset's attributes where these match what it yields. A dataset without
+    them, or with a target transform, is read in full.
+    """
+    dataset = dataset.eval()
+
+    def yielded(index: int) -> tuple[int, int]:
+        item = dataset[index]
+        if with_tasks and len(item) < 3:
+            raise ValueError(
+                "scenario='task' needs task labels, and this stream has none. Build it with "
+                "nc_benchmark(task_labels=True) or task_incremental_benchmark."
+            )
+        return _whole_number(item[1]), _whole_number(item[-1]) if with_tasks else 0
+
+    labels = getattr(dataset, "targets", None)
+    tasks = getattr(dataset, "targets_task_labels", None) if with_tasks else [0] * len(dataset)
+    if labels is not None and tasks is not None:
+        examples = {
+            (_whole_number(label), _whole_number(task)): index
+            for index, (label, task) in enumerate(zip(labels, tasks, strict=True))
+        }
+        if all(yielded(index) == pair for pair, index in examples.items()):
+            return set(examples)
+    return {yielded(index) for index in range(len(dataset))}
+
+
+def _whole_number(label: Any) -> int:
+    try:
+        if int(label) == label:
+            return int(label)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ValueError(f"Labels must be whole numbers, got {label!r}")

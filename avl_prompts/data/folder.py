@@ -1,0 +1,82 @@
+"""A user's folder of class folders."""
+
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from avl_prompts.data.decoding import read_square, shorter_side
+from avl_prompts.data.images import ImageData, Images
+
+_EXTENSIONS = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".webp", ".avif", ".heic", ".ppm", ".pgm"),
+}
+_TEST_FOLDERS = ("test", "val", "valid", "validation")
+
+
+def load_folder(
+    root: Path, train_per_class: int | None, test_per_class: int | None, max_side: int, seed: int
+) -> ImageData:
+    """Index `root`, and check that every image in use can be read. Files are read on demand.
+
+    All images become squares of one size: the longest shorter side among them, up to `max_side`.
+    """
+    folders = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
+    test_folder = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
+    # Without a test folder, "train" among other folders is a class, as it is in CIFAR-100.
+    has_splits = "train" in folders and (test_folder is not None or len(folders) == 1)
+    files = _class_files(folders["train"] if has_splits else root)
+    names = list(files)
+    if has_splits and test_folder is not None:
+        test_files = _class_files(test_folder)
+        if unknown := sorted(test_files.keys() - files.keys()):
+            raise ValueError(f"{test_folder} has classes that training lacks: {unknown}")
+        if missing := sorted(files.keys() - test_files.keys()):
+            raise ValueError(f"{test_folder} lacks these training classes: {missing}")
+        train, test = _images(files, names), _images(test_files, names)
+    else:
+        if lone := [name for name in names if len(files[name]) < 2]:
+            raise ValueError(f"These classes need a second image, to have one for testing: {lone}")
+        train, test = _images(files, names).split(seed)
+    data = ImageData(train, test, names).first_per_class(train_per_class, test_per_class)
+    with ThreadPoolExecutor() as pool:
+        side = max(pool.map(shorter_side, [*data.train.items, *data.test.items]))
+    read = partial(read_square, side=min(side, max_side))
+    return ImageData(replace(data.train, read=read), replace(data.test, read=read), names)
+
+
+def _images(files: dict[str, list[Path]], names: list[str]) -> Images:
+    paths = [path for name in names for path in files[name]]
+    targets = [label for label, name in enumerate(names) for _ in files[name]]
+    return Images(paths, targets, read_square)
+
+
+def _class_files(folder: Path) -> dict[str, list[Path]]:
+    # macOS stores accented names decomposed, and other systems do not.
+    classes = {
+        unicodedata.normalize("NFC", path.name): _image_files(path)
+        for path in _visible(folder)
+        if path.is_dir()
+    }
+    if len(classes) < 2:
+        raise ValueError(f"{folder} must hold two or more class folders, and has {len(classes)}")
+    if empty := [name for name, files in classes.items() if not files]:
+        raise ValueError(f"These class folders in {folder} have no images: {empty}")
+    return dict(sorted(classes.items()))
+
+
+def _image_files(folder: Path) -> list[Path]:
+    files = []
+    for path in _visible(folder):
+        if path.is_dir():
+            files += _image_files(path)
+        elif path.suffix.lower() in _EXTENSIONS:
+            files.append(path)
+    return files
+
+
+def _visible(folder: Path) -> list[Path]:
+    paths = (p for p in folder.iterdir() if not p.name.startswith(".") and p.name != "__MACOSX")
+    return sorted(paths, key=lambda path: path.name)

@@ -1,0 +1,65 @@
+"""Labelled images as uint8 tensors, ready for Avalanche's benchmark builders."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Images(Dataset):
+    """`read(items[i])` is image i as uint8 (channels, height, width), and has `targets[i]`."""
+
+    items: Sequence[Any]
+    targets: list[int]
+    read: Callable[[Any], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.read(self.items[index]), self.targets[index]
+
+    def first_per_class(self, count: int | None) -> Self:
+        if count is None:
+            return self
+        taken: Counter[int] = Counter()
+        indices = []
+        for index, label in enumerate(self.targets):
+            taken[label] += 1
+            if taken[label] <= count:
+                indices.append(index)
+        return self._subset(indices)
+
+    def split(self, seed: int) -> tuple[Self, Self]:
+        """Training and test images, with a random fifth of each class, at least one, as test."""
+        by_class = defaultdict(list)
+        generator = torch.Generator().manual_seed(seed)
+        for index in torch.randperm(len(self), generator=generator).tolist():
+            by_class[self.targets[index]].append(index)
+        test = {i for c in by_class.values() for i in c[: max(1, round(TEST_SHARE * len(c)))]}
+        return self._subset(sorted(set(range(len(self))) - test)), self._subset(sorted(test))
+
+    def _subset(self, indices: list[int]) -> Self:
+        items, targets = [self.items[i] for i in indices], [self.targets[i] for i in indices]
+        return replace(self, items=items, targets=targets)
+
+
+@dataclass(frozen=True)
+class ImageData:
+    """A training and a test set. Label i is named `class_names[i]`."""
+
+    train: Images
+    test: Images
+    class_names: list[str]
+
+    def first_per_class(self, train: int | None, test: int | None) -> Self:
+        return replace(
+            self, train=self.train.first_per_class(train), test=self.test.first_per_class(test)
+        )

@@ -1,0 +1,34 @@
+"""Split a dataset's classes into an Avalanche benchmark."""
+
+import random
+from typing import Any
+
+from avalanche.benchmarks import nc_benchmark
+
+from avl_prompts.checks import check_counts
+from avl_prompts.data.images import ImageData
+
+
+def split_benchmark(
+    data: ImageData, tasks: int, *, task_labels: bool = False, class_order_seed: int | None = None
+) -> Any:
+    """An `nc_benchmark` of `tasks` experiences, in label order unless a seed shuffles it.
+
+    Labels keep their meaning in `data.class_names`. If the classes do not divide evenly, the
+    first tasks get one more each.
+    """
+    check_counts(tasks=tasks)
+    order = list(range(len(data.class_names)))
+    if tasks > len(order):
+        raise ValueError(f"Cannot split {len(order)} classes into {tasks} tasks")
+    if class_order_seed is not None:
+        random.Random(class_order_seed).shuffle(order)
+    size, extra = divmod(len(order), tasks)
+    return nc_benchmark(
+        data.train,
+        data.test,
+        tasks,
+        task_labels=task_labels,
+        fixed_class_order=order,
+        per_exp_classes=dict.fromkeys(range(extra), size + 1) or None,
+    )

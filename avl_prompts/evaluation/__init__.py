@@ -1,0 +1,1 @@
+"""The papers' metrics and feature-space measurements."""

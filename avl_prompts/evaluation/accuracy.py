@@ -1,0 +1,85 @@
+"""The papers' average accuracy and forgetting, as an Avalanche metric."""
+
+from collections.abc import Sized
+from typing import Any
+
+from avalanche.evaluation import PluginMetric
+from avalanche.evaluation.metric_results import MetricValue
+from torch import Tensor
+
+from avl_prompts.evaluation.matrix import AccuracyMatrix
+
+
+class PaperMetrics(PluginMetric):
+    """Average accuracy and forgetting after each `eval`, as fractions, for any strategy.
+
+    Unlike Avalanche's stream metrics, they weigh tasks equally, leave out tasks yet to come, and
+    measure forgetting from a task's best earlier accuracy. Experience i of an evaluation stream
+    is the test of training experience i, so a stream of another length gets neither. A figure
+    that lacks an evaluation it needs is not emitted.
+
+    `matrices` holds the accuracy matrix of each evaluation stream, by the stream's name.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        self.matrices: dict[str, AccuracyMatrix] = {}
+        self._tasks: list[int] = []
+        self._stream_length: int | None = None
+        self._evaluated: set[str] = set()
+        self._correct: Tensor | int = 0
+        self._count = 0
+
+    def result(self) -> dict[str, float]:
+        values = {}
+        for stream in sorted(self._evaluated):
+            matrix, suffix = self.matrices[stream], f"eval_phase/{stream}_stream"
+            values[f"Average_Accuracy/{suffix}"] = matrix.average_accuracy()
+            values[f"Average_Forgetting/{suffix}"] = matrix.forgetting()
+        return {name: value for name, value in values.items() if value is not None}
+
+    def before_training_exp(self, strategy: Any) -> None:
+        if strategy.clock.train_exp_counter == 0:
+            self.reset()  # A metric that is reused for a new strategy starts afresh.
+        self._tasks.append(strategy.experience.current_experience)
+        self._stream_length = _stream_length(strategy.experience)
+
+    def after_training_iteration(self, strategy: Any) -> None:
+        # An evaluation part-way through an experience is no checkpoint once training goes on.
+        for matrix in self.matrices.values():
+            matrix.rows.pop(len(self._tasks) - 1, None)
+
+    def before_eval(self, strategy: Any) -> None:
+        self._evaluated = set()
+
+    def before_eval_exp(self, strategy: Any) -> None:
+        self._correct, self._count = 0, 0
+
+    def after_eval_iteration(self, strategy: Any) -> None:
+        self._correct += (strategy.mb_output.argmax(dim=1) == strategy.mb_y).sum()
+        self._count += len(strategy.mb_y)
+
+    def after_eval_exp(self, strategy: Any) -> None:
+        experience = strategy.experience
+        lengths = {self._stream_length, _stream_length(experience)} - {None}
+        if self._tasks and self._count and len(lengths) < 2:
+            stream = experience.origin_stream.name
+            matrix = self.matrices.setdefault(stream, AccuracyMatrix(self._tasks))
+            row = matrix.rows.setdefault(len(self._tasks) - 1, {})
+            row[experience.current_experience] = int(self._correct) / self._count
+            self._evaluated.add(stream)
+
+    def after_eval(self, strategy: Any) -> list[MetricValue]:
+        step = strategy.clock.train_iterations
+        return [MetricValue(self, name, value, step) for name, value in self.result().items()]
+
+
+def _stream_length(experience: Any) -> int | None:
+    """The length of the benchmark's whole stream, even for an experience from a slice of it."""
+    stream = experience.origin_stream
+    if (benchmark := getattr(stream, "benchmark", None)) is not None:
+        stream = benchmark.streams[stream.name]
+    return len(stream) if isinstance(stream, Sized) else None

@@ -1,0 +1,21 @@
+"""How far a model's features move while it learns other tasks."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avl_prompts.data.experiences import image_batches
+
+
+@torch.no_grad()
+def collect_features(strategy: Any, experience: Any) -> Tensor:
+    """`strategy.model.features` of the experience's images, in order, on the CPU."""
+    batches = image_batches(experience.dataset, strategy.eval_mb_size, strategy.device)
+    return torch.cat([strategy.model.features(x).cpu() for x in batches])
+
+
+def feature_drift(before: Tensor, after: Tensor) -> float:
+    """100 * (1 - cosine), averaged over the images."""
+    return 100 * (1 - F.cosine_similarity(before.double(), after.double()).mean().item())

@@ -1,0 +1,94 @@
+"""Read a `Prompted` model's parameters and activations as rows of their spaces."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.plugins.subspace import gram_matrix
+from avl_prompts.protocol import Prompt, Prompted, PromptKind
+
+
+def list_prompts(model: nn.Module) -> list[Prompt]:
+    """The model's prompts, after checking that they follow the protocol."""
+    if not isinstance(model, Prompted):
+        raise TypeError(
+            f"{type(model).__name__} does not list its prompts. Give it the methods "
+            "prompt_parameters() and prompt_activations(x) of avl_prompts.protocol.Prompted."
+        )
+    prompts = list(model.prompt_parameters())
+    if not prompts:
+        raise ValueError(f"{type(model).__name__}.prompt_parameters() lists no prompt")
+    owned = {id(parameter) for parameter in model.parameters()}
+    layouts: dict[str, tuple[PromptKind, int, int]] = {}
+    for prompt in prompts:
+        if id(prompt.parameter) not in owned:
+            raise ValueError(
+                f"The prompt in space {prompt.space!r} must be a whole nn.Parameter of the model, "
+                "listed once: not a slice, a copy or a buffer"
+            )
+        owned.remove(id(prompt.parameter))
+        groups, _, dim = parameter_rows(prompt.parameter, prompt.kind).shape
+        layout = (prompt.kind, groups, dim)
+        if layouts.setdefault(prompt.space, layout) != layout:
+            raise ValueError(f"The prompts in space {prompt.space!r} differ in kind or width")
+    return prompts
+
+
+def parameter_rows(tensor: Tensor, kind: PromptKind) -> Tensor:
+    """A parameter, its gradient or its step, as (groups, n, dim)."""
+    if kind in ("tokens", "pool_keys"):
+        return tensor.reshape(1, -1, tensor.shape[-1])
+    if tensor.ndim != 3:
+        raise ValueError(f"{kind} must be (heads, length, head_dim), got {tuple(tensor.shape)}")
+    return tensor.mT if kind == "prefix_values" else tensor
+
+
+def from_rows(rows: Tensor, prompt: Prompt) -> Tensor:
+    """The inverse of `parameter_rows`."""
+    return rows.mT if prompt.kind == "prefix_values" else rows.view(prompt.parameter.shape)
+
+
+@torch.no_grad()
+def collect_grams(
+    model: nn.Module, batches: Iterable[Tensor], spaces: Mapping[str, Prompt]
+) -> dict[str, list[Tensor]]:
+    """For each space, the Gram matrix of each of its sources, summed over the batches."""
+    assert isinstance(model, Prompted)
+    grams: dict[str, dict[int, Tensor]] = {space: {} for space in spaces}
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        for x in batches:
+            sources: Counter[str] = Counter()
+            for space, activations in model.prompt_activations(x):
+                if space in spaces:
+                    gram = gram_matrix(_activation_rows(activations, spaces[space]))
+                    grams[space][sources[space]] = gram + grams[space].get(sources[space], 0)
+                    sources[space] += 1
+    finally:
+        for module, training in modes:
+            module.training = training
+    for space, found in grams.items():
+        if not found:
+            raise ValueError(f"prompt_activations() yields nothing for the space {space!r}")
+        if not all(gram.isfinite().all() for gram in found.values()):
+            raise FloatingPointError(f"The activations of space {space!r} are not finite")
+    return {space: list(found.values()) for space, found in grams.items()}
+
+
+def _activation_rows(activations: Tensor, prompt: Prompt) -> Tensor:
+    groups, _, dim = parameter_rows(prompt.parameter, prompt.kind).shape
+    if prompt.kind in ("tokens", "pool_keys"):
+        if activations.shape[-1] == dim:
+            return activations.reshape(1, -1, dim)
+        expected = f"(..., {dim})"
+    else:
+        if activations.ndim == 4 and activations.shape[1::2] == (groups, dim):
+            return activations.transpose(0, 1).flatten(1, 2)
+        expected = f"(batch, {groups}, tokens, {dim})"
+    raise ValueError(
+        f"The activations of space {prompt.space!r} must be {expected}, "
+        f"got {tuple(activations.shape)}"
+    )

@@ -1,0 +1,1 @@
+"""One shared Avalanche template, and a thin class per method."""

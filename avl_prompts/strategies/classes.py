@@ -1,0 +1,106 @@
+"""Which classes compete, in training and in evaluation."""
+
+import copy
+from typing import Any, Literal, Self, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avl_prompts.checks import check_choice
+from avl_prompts.data.experiences import read_labels
+
+Scenario = Literal["class", "task"]
+Labels = set[tuple[int, int]]
+
+
+class SeenClasses:
+    """The classes and tasks met so far, with masks on the device so that steps read nothing."""
+
+    def __init__(self, num_classes: int, scenario: Scenario, device: torch.device) -> None:
+        check_choice("scenario", scenario, get_args(Scenario))
+        self.num_classes = num_classes
+        self.scenario = scenario
+        self.device = device
+        self.history: list[Labels] = []  # The (class, task) pairs of each experience.
+        self._update_masks()
+
+    def read(self, experience: Any) -> Labels:
+        """The experience's (class, task) pairs, after checking them against the head."""
+        name = f"Experience {experience.logging().current_experience}"
+        if len(experience.dataset) == 0:
+            raise ValueError(f"{name} is empty")
+        labels = read_labels(experience.dataset, with_tasks=self.scenario == "task")
+        if bad := sorted({label for label, _ in labels if not 0 <= label < self.num_classes}):
+            raise ValueError(
+                f"{name} has the labels {bad}, but num_classes={self.num_classes} allows "
+                f"0 to {self.num_classes - 1}"
+            )
+        return labels
+
+    def add(self, labels: Labels) -> None:
+        if self.scenario == "task":
+            _check_tasks(set().union(*self.history), labels)
+        self.history = [*self.history, labels]
+        self._update_masks()
+
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+    def experience_of(self, tasks: Tensor) -> Tensor:
+        """For each task label, the latest experience that taught it, or -1."""
+        return self._experiences[self._rows(tasks)]
+
+    def evaluation_mask(self, tasks: Tensor | None) -> Tensor:
+        """The classes of each given task. Without a known task, all classes seen."""
+        return self._masks[0] if tasks is None else self._masks[self._rows(tasks)]
+
+    def training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Cross-entropy over the current experience's classes and any replayed labels."""
+        labels = labels.long()
+        return masked_cross_entropy(logits, labels, self._current.index_fill(0, labels, True))
+
+    def _rows(self, tasks: Tensor) -> Tensor:
+        """Rows of the tables: 0 for an unknown task, then one per known task."""
+        rows = torch.arange(1, len(self._tasks) + 1, device=self.device)
+        return ((tasks[:, None] == self._tasks) * rows).sum(dim=1)
+
+    def _update_masks(self) -> None:
+        pairs = set().union(*self.history)
+        latest = {task: i for i, labels in enumerate(self.history) for _, task in labels}
+        per_task = [{label for label, t in pairs if t == task} for task in latest]
+        everything = set(range(self.num_classes))
+        seen = {label for label, _ in pairs} or everything
+        self._tasks = torch.tensor(list(latest), dtype=torch.long, device=self.device)
+        self._experiences = torch.tensor([-1, *latest.values()], device=self.device)
+        self._masks = torch.stack([self._mask(classes) for classes in (seen, *per_task)])
+        current = {label for label, _ in self.history[-1]} if self.history else everything
+        # A class with no rival has zero loss and would never be learned.
+        self._current = self._mask(current if len(current) > 1 else everything)
+
+    def _mask(self, classes: set[int]) -> Tensor:
+        mask = torch.zeros(self.num_classes, dtype=torch.bool)
+        mask[list(classes)] = True
+        return mask.to(self.device)
+
+
+def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+    return F.cross_entropy(logits.masked_fill(~mask, -torch.inf), labels)
+
+
+def _check_tasks(earlier: Labels, labels: Labels) -> None:
+    owners: dict[int, int] = {}
+    for label, task in [*earlier, *sorted(labels)]:
+        if owners.setdefault(label, task) != task:
+            raise ValueError(
+                f"Label {label} belongs to both task {owners[label]} and task {task}, which would "
+                "share one output of the head. Give every class a label of its own "
+                "(class_ids_from_zero_in_each_exp=False)."
+            )
+    known = {task for _, task in earlier}
+    if reused := sorted({task for _, task in labels - earlier if task in known}):
+        raise ValueError(
+            f"scenario='task' needs a new task label for new classes, but task {reused[0]} came "
+            "before with others. Build the stream with task_labels=True (return_task_id=True for "
+            "the classic benchmarks)."
+        )
