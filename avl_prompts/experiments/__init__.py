@@ -1,0 +1,1 @@
+"""Settings, the runner and the results behind the command line."""

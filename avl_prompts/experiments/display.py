@@ -1,0 +1,54 @@
+"""Progress and the result table, for the terminal."""
+
+from typing import Any
+
+from avalanche.logging import BaseLogger
+from rich.progress import Progress
+from rich.table import Table
+
+from avl_prompts.experiments.results import Results
+
+
+class ProgressLogger(BaseLogger):
+    """Moves one bar through each task's training steps and evaluation."""
+
+    def __init__(self, progress: Progress, tasks: int) -> None:
+        super().__init__()
+        self.progress = progress
+        self.tasks = tasks
+        self.bar = progress.add_task("Starting", total=None)
+
+    def before_training_epoch(self, strategy: Any, metric_values: Any) -> None:
+        if strategy.clock.train_exp_epochs == 0:
+            steps = strategy.train_epochs * len(strategy.dataloader)
+            task = f"Task {strategy.clock.train_exp_counter + 1}/{self.tasks}"
+            self.progress.reset(self.bar, total=steps, description=task)
+
+    def after_training_iteration(self, strategy: Any, metric_values: Any) -> None:
+        self.progress.advance(self.bar)
+
+    def before_eval(self, strategy: Any, metric_values: Any) -> None:
+        total = len(strategy.current_eval_stream)
+        self.progress.reset(self.bar, total=total, description="Evaluating")
+
+    def after_eval_exp(self, strategy: Any, metric_values: Any) -> None:
+        self.progress.advance(self.bar)
+
+
+def result_table(results: Results) -> Table:
+    table = Table("Task", "Classes", "When learned", "At the end")
+    for column in table.columns[1:]:
+        column.justify = "right"
+    matrix = results.accuracy_matrix
+    for task, classes in enumerate(results.task_classes):
+        learned, final = _figure(matrix[task][task]), _figure(matrix[-1][task])
+        table.add_row(str(task + 1), str(len(classes)), learned, final)
+    table.add_section()
+    table.add_row("Average accuracy", "", "", _figure(results.average_accuracy), style="bold")
+    table.add_row("Forgetting", "", "", _figure(results.forgetting))
+    table.add_row("Feature drift", "", "", _figure(results.feature_drift))
+    return table
+
+
+def _figure(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.2f}"

@@ -1,0 +1,101 @@
+"""The settings of one run. Light to import, so that the command line answers at once."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from avl_prompts.checks import check_counts, check_fractions, check_positive
+
+Method = Literal["l2p", "l2p-pgp", "dualprompt", "dualprompt-pgp", "single"]
+
+
+@dataclass(frozen=True)
+class ProjectionSettings:
+    """Gradient projection, for the methods that end in -pgp."""
+
+    threshold: float = 0.5
+    """The share of activation energy to protect for prompts and prefixes."""
+    pool_key_threshold: float = 0.97
+    """The same for L2P's keys."""
+    space: Literal["stacked", "summed"] = "stacked"
+    """How patch tokens and prompts are joined. The paper sums them."""
+    protect_values: bool = True
+    """Protect value prefixes as well as keys. The paper does not."""
+    project_step: bool = True
+    """Project the optimizer's step as well as the gradient. The paper does not."""
+
+    def __post_init__(self) -> None:
+        check_fractions(threshold=self.threshold, pool_key_threshold=self.pool_key_threshold)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Train one method through a stream of tasks, and evaluate it after each."""
+
+    method: Positional[Method]
+    """The method. -pgp adds Prompt Gradient Projection."""
+    data: str
+    """digits, cifar100, or a folder of class folders."""
+    out: Path
+    """The folder for results.json and the TensorBoard events."""
+    scenario: Literal["class", "task"] = "class"
+    """Class-incremental, or task-incremental, where test images come with their task."""
+    tasks: int | None = None
+    """The number of tasks. Unset: 10, or as many as leaves two classes in each."""
+    class_order_seed: int | None = None
+    """Shuffle the classes with this seed. Unset: label order."""
+    train_per_class: int | None = None
+    """Use only the first so many training images of each class."""
+    test_per_class: int | None = None
+    """Use only the first so many test images of each class."""
+    backbone: str = "vit_base_patch16_224.augreg_in21k"
+    """The name of a pretrained timm ViT."""
+    image_size: int | None = None
+    """The side that images are resized to. Unset: the backbone's own."""
+    epochs: int | None = None
+    """Epochs per task. Unset: the paper's."""
+    batch_size: int | None = None
+    """Images per training step. Unset: the paper's."""
+    lr: float | None = None
+    """Adam's learning rate. Unset: the paper's."""
+    min_crop_area: float | None = None
+    """The smallest share of an image that a training crop covers. Unset: 0.05, digits 0.8."""
+    flip: bool | None = None
+    """Flip training images at random. Unset: True, digits False."""
+    test_crop: float = 1.0
+    """The central fraction of each side that test images keep. The papers use 0.875."""
+    projection: ProjectionSettings = field(default_factory=ProjectionSettings)
+    seed: int = 0
+    """Seeds the prompts, batches and crops, and the split of a folder without test images."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto is CUDA where there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The format of the frozen weights. auto is bf16 where the hardware has it."""
+    workers: int = 0
+    """Processes that load images. Worth raising for a folder of large images on a GPU."""
+    download_dir: Path | None = None
+    """Where cifar100 is kept. Unset: with Avalanche's datasets."""
+    overwrite: bool = False
+    """Replace an earlier run in the output folder once this one has finished."""
+
+    def __post_init__(self) -> None:
+        check_counts(
+            tasks=self.tasks,
+            train_per_class=self.train_per_class,
+            test_per_class=self.test_per_class,
+            image_size=self.image_size,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+        )
+        check_positive(lr=self.lr)
+        check_fractions(min_crop_area=self.min_crop_area, test_crop=self.test_crop)
+        if self.workers < 0 or not 0 <= self.seed < 2**63:
+            raise ValueError("workers and seed must be at least 0, and seed below 2**63")
+        if not self.projects and self.projection != ProjectionSettings():
+            raise ValueError(f"The method {self.method} has no projection to set")
+
+    @property
+    def projects(self) -> bool:
+        return self.method.endswith("-pgp")
