@@ -1,6 +1,6 @@
 """One timm transformer block, run with an optional key/value prefix."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ def attention_inputs(
     block: Block, normed: Tensor, prefix: Prefix | None, rows: slice
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries of `rows`, and all keys and values, each (batch, heads, tokens, head_dim)."""
-    attn = block.attn
+    attn: Any = block.attn
     q, k, v = attn.qkv(normed).unflatten(-1, (3, attn.num_heads, -1)).unbind(2)
     q, k = attn.q_norm(q[:, rows]), attn.k_norm(k)
     if prefix is not None:
@@ -32,7 +32,7 @@ def attention_inputs(
 
 def run_block(block: Block, x: Tensor, prefix: Prefix | None, rows: slice) -> Tensor:
     """The block's output for the tokens in `rows`, which attend to the prefix and all of `x`."""
-    attn = block.attn
+    attn: Any = block.attn
     normed = block.norm1(x)
     mixed = F.scaled_dot_product_attention(*attention_inputs(block, normed, prefix, rows))
     mixed = attn.norm(mixed.transpose(1, 2).flatten(2))

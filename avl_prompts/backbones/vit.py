@@ -26,6 +26,8 @@ class FrozenViT(nn.Module):
     passes, and every pass returns fp32 whatever the weights' `dtype`.
     """
 
+    vit: Any
+
     def __init__(
         self,
         backbone: str | nn.Module = DEFAULT_BACKBONE,
@@ -35,15 +37,14 @@ class FrozenViT(nn.Module):
         test_crop: float = 1.0,
     ) -> None:
         super().__init__()
-        self.vit: Any = load_vit(backbone, image_size)
+        self.vit = load_vit(backbone, image_size)
         _turn_parameters_into_buffers(self.vit)
         self.width: int = self.vit.embed_dim
         self.depth = len(self.vit.blocks)
         self.heads: int = self.vit.blocks[0].attn.num_heads
         self.head_dim: int = self.vit.blocks[0].attn.head_dim
-        self.preprocess = Preprocess(
-            tuple(self.vit.patch_embed.img_size), *_pixel_statistics(self.vit), test_crop
-        )
+        mean, std = _pixel_statistics(self.vit)
+        self.preprocess = Preprocess(tuple(self.vit.patch_embed.img_size), mean, std, test_crop)
         self._check_against_timm()
         self.vit.to(dtype)
         self.eval()

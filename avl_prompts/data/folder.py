@@ -25,7 +25,7 @@ def load_folder(
     """
     folders = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
     test_folder = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
-    # Without a test folder, "train" among other folders is a class, as it is in CIFAR-100.
+    # "train" beside classes, without a test folder, is a class itself, as it is in CIFAR-100.
     has_splits = "train" in folders and (test_folder is not None or len(folders) == 1)
     files = _class_files(folders["train"] if has_splits else root)
     names = list(files)
@@ -35,11 +35,11 @@ def load_folder(
             raise ValueError(f"{test_folder} has classes that training lacks: {unknown}")
         if missing := sorted(files.keys() - test_files.keys()):
             raise ValueError(f"{test_folder} lacks these training classes: {missing}")
-        train, test = _images(files, names), _images(test_files, names)
+        train, test = _images(files, names, max_side), _images(test_files, names, max_side)
     else:
         if lone := [name for name in names if len(files[name]) < 2]:
             raise ValueError(f"These classes need a second image, to have one for testing: {lone}")
-        train, test = _images(files, names).split(seed)
+        train, test = _images(files, names, max_side).split(seed)
     data = ImageData(train, test, names).first_per_class(train_per_class, test_per_class)
     with ThreadPoolExecutor() as pool:
         side = max(pool.map(shorter_side, [*data.train.items, *data.test.items]))
@@ -47,19 +47,25 @@ def load_folder(
     return ImageData(replace(data.train, read=read), replace(data.test, read=read), names)
 
 
-def _images(files: dict[str, list[Path]], names: list[str]) -> Images:
+def _images(files: dict[str, list[Path]], names: list[str], side: int) -> Images:
     paths = [path for name in names for path in files[name]]
     targets = [label for label, name in enumerate(names) for _ in files[name]]
-    return Images(paths, targets, read_square)
+    return Images(paths, targets, partial(read_square, side=side))
 
 
 def _class_files(folder: Path) -> dict[str, list[Path]]:
+    paths = [path for path in _visible(folder) if path.is_dir()]
     # macOS stores accented names decomposed, and other systems do not.
-    classes = {
-        unicodedata.normalize("NFC", path.name): _image_files(path)
-        for path in _visible(folder)
-        if path.is_dir()
-    }
+    classes = {unicodedata.normalize("NFC", path.name): _image_files(path) for path in paths}
+    if len(classes) < len(paths):
+        raise ValueError(f"Two class folders in {folder} differ only in how accents are stored")
+    for path, files in zip(paths, classes.values(), strict=True):
+        parents = {file.parent for file in files}
+        if len(parents) > 1 and path not in parents:
+            raise ValueError(
+                f"{path} holds folders of images, so it is not one class. Use class folders "
+                "alone, or inside train/ and test/ (or val/)."
+            )
     if len(classes) < 2:
         raise ValueError(f"{folder} must hold two or more class folders, and has {len(classes)}")
     if empty := [name for name, files in classes.items() if not files]:

@@ -20,7 +20,7 @@ def with_defaults(settings: RunSettings, num_classes: int) -> RunSettings:
     # A mirrored digit, or a corner of one, is not that digit.
     augment = CropAndFlip(0.8, flip=False) if settings.data == "digits" else CropAndFlip()
     paper = _strategy_defaults(settings)
-    defaults = {name: paper[keyword] for name, keyword in _TRAINING.items()} | {
+    defaults: dict[str, Any] = {name: paper[keyword] for name, keyword in _TRAINING.items()} | {
         "tasks": min(10, num_classes // 2),
         "min_crop_area": augment.min_area,
         "flip": augment.flip,

@@ -36,11 +36,13 @@ class SeenClasses:
                 f"{name} has the labels {bad}, but num_classes={self.num_classes} allows "
                 f"0 to {self.num_classes - 1}"
             )
+        if self.scenario == "task":
+            _check_one_task_per_label(set().union(labels, *self.history))
         return labels
 
     def add(self, labels: Labels) -> None:
         if self.scenario == "task":
-            _check_tasks(set().union(*self.history), labels)
+            _check_new_task_for_new_classes(set().union(*self.history), labels)
         self.history = [*self.history, labels]
         self._update_masks()
 
@@ -88,15 +90,18 @@ def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor
     return F.cross_entropy(logits.masked_fill(~mask, -torch.inf), labels)
 
 
-def _check_tasks(earlier: Labels, labels: Labels) -> None:
+def _check_one_task_per_label(labels: Labels) -> None:
     owners: dict[int, int] = {}
-    for label, task in [*earlier, *sorted(labels)]:
+    for label, task in sorted(labels):
         if owners.setdefault(label, task) != task:
             raise ValueError(
                 f"Label {label} belongs to both task {owners[label]} and task {task}, which would "
                 "share one output of the head. Give every class a label of its own "
                 "(class_ids_from_zero_in_each_exp=False)."
             )
+
+
+def _check_new_task_for_new_classes(earlier: Labels, labels: Labels) -> None:
     known = {task for _, task in earlier}
     if reused := sorted({task for _, task in labels - earlier if task in known}):
         raise ValueError(

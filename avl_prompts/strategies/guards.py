@@ -42,11 +42,14 @@ class FiniteGuard:
     def __init__(self, device: torch.device) -> None:
         self._failed = torch.zeros((), dtype=torch.bool, device=device)
 
+    def record(self, loss: Tensor) -> None:
+        self._failed |= ~loss.isfinite().all()
+
     def clip_and_record(
         self, loss: Tensor, parameters: Sequence[Tensor], max_norm: float | None
     ) -> None:
         norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
-        self._failed |= ~(loss.detach().sum() + norm).isfinite()
+        self.record(loss.detach() + norm)
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad.masked_fill_(self._failed, 0)
@@ -56,6 +59,6 @@ class FiniteGuard:
         if self._failed | ~finite.all():
             self._failed.zero_()
             raise FloatingPointError(
-                "Training stopped on a non-finite loss, gradient or weight. Look for NaN or "
+                "Stopped on a non-finite loss, gradient or weight. Look for NaN or "
                 "infinite values in the images, and try a lower learning rate or plugin weight."
             )

@@ -136,8 +136,7 @@ class PromptTemplate(SupervisedTemplate):
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
         """Evaluate on an experience or a stream. Returns the metrics of this call."""
         check_keywords(kwargs, self.plugins)
-        self._guard.check(self.model)
-        experiences = exp_list if isinstance(exp_list, Sequence) else _as_list(exp_list)
+        experiences = _as_list(exp_list)
         for experience in experiences:
             self.classes.read(experience)
         with only_new_metrics(self.evaluator):
@@ -186,6 +185,7 @@ class PromptTemplate(SupervisedTemplate):
         # An image's own class joins in its loss, which so stays finite for tasks yet to come.
         own = mask.scatter(1, self.mb_y[:, None], True)
         self._eval_loss = masked_cross_entropy(logits, self.mb_y, own)
+        self._guard.record(self._eval_loss)
         return logits.masked_fill(~mask, -torch.inf)
 
     def criterion(self) -> Tensor:
@@ -202,6 +202,10 @@ class PromptTemplate(SupervisedTemplate):
 
     def training_epoch(self, **kwargs: Any) -> None:
         super().training_epoch(**kwargs)
+        self._guard.check(self.model)
+
+    def eval_epoch(self, **kwargs: Any) -> None:
+        super().eval_epoch(**kwargs)
         self._guard.check(self.model)
 
     def _unpack_minibatch(self) -> None:
