@@ -1,0 +1,23 @@
+import runpy
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from avl_prompts.experiments.settings import Method
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("method", get_args(Method))
+def test_each_method_has_a_script_that_runs(method, backbone_name, tmp_path, monkeypatch, capsys):
+    script = str(ROOT / "strategies" / f"{method.replace('-', '_')}.py")
+    options = ["--data", "digits", "--tasks", "2", "--epochs", "1", "--backbone", backbone_name]
+    monkeypatch.setattr("sys.argv", [script, *options, "--log-dir", str(tmp_path)])
+    runpy.run_path(script, run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("Average_Accuracy") == 2
+    assert ("Projection_Rank" in printed) == method.endswith("-pgp")
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert len(events.Scalars("Average_Accuracy/eval_phase/test_stream")) == 2
