@@ -1,0 +1,46 @@
+import json
+
+import pytest
+import timm
+import torch
+from cifar_server import cifar_download as cifar_download
+from hypothesis import settings
+from safetensors.torch import save_file
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl on a busy machine.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def backbone_name(tmp_path_factory):
+    """A name under which timm loads a tiny random ViT without the network."""
+    folder = tmp_path_factory.mktemp("vit")
+    arguments = {"img_size": 16, "patch_size": 8, "embed_dim": 24, "depth": 5}
+    torch.manual_seed(0)
+    vit = timm.create_model("vit_tiny_patch16_224", **arguments)
+    save_file(vit.state_dict(), folder / "model.safetensors")
+    config = {
+        "architecture": "vit_tiny_patch16_224",
+        "num_classes": vit.num_classes,
+        "model_args": arguments,
+        "pretrained_cfg": {
+            "input_size": [3, 16, 16],
+            "mean": [0.5] * 3,
+            "std": [0.5] * 3,
+            "first_conv": "patch_embed.proj",
+            "classifier": "head",
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"local-dir:{folder}"

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from torchvision.transforms import RandomResizedCrop
+
+from avl_prompts import CropAndFlip
+
+
+def coordinates(count, height, width):
+    """Images whose two channels hold each pixel centre's x and y."""
+    y, x = torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij")
+    return torch.stack([x, y]).repeat(count, 1, 1, 1)
+
+
+@pytest.mark.parametrize("min_area", [0.05, 0.3])
+def test_crops_are_distributed_like_torchvisions(min_area):
+    boxes = CropAndFlip(min_area).boxes(torch.empty(1, 1, 300, 400).expand(4000, -1, -1, -1))
+    _, left, top, right, bottom = boxes.T
+    assert boxes.min() >= 0
+    assert right.max() <= 400.001
+    assert bottom.max() <= 300.001
+    image = torch.empty(1, 300, 400)
+    draws = [RandomResizedCrop.get_params(image, (min_area, 1), (3 / 4, 4 / 3)) for _ in boxes]
+    ours, levels = (
+        torch.stack([top, left, bottom - top, right - left], 1),
+        torch.tensor([0.1, 0.5, 0.9]),
+    )
+    theirs = torch.tensor(draws).float()
+    assert_close(ours.quantile(levels, dim=0), theirs.quantile(levels, dim=0), atol=10, rtol=0)
+
+
+def test_each_image_shows_its_own_box():
+    augment, x = CropAndFlip(flip=False), coordinates(6, 40, 60)
+    torch.manual_seed(1)
+    boxes = augment.boxes(x)
+    torch.manual_seed(1)
+    crops = augment(x + 100 * torch.arange(6).view(6, 1, 1, 1), (8, 8))
+    centres = (boxes[:, 1:3] + boxes[:, 3:]) / 2 + 100 * torch.arange(6)[:, None]
+    assert_close(crops.mean(dim=(2, 3)), centres, atol=0.05, rtol=0)
+    assert len(boxes[:, 1].unique()) == 6
+
+
+@pytest.mark.parametrize(("flip", "share"), [(True, 0.5), (False, 0)])
+def test_share_of_flipped_images(flip, share):
+    crops = CropAndFlip(flip=flip)(coordinates(1000, 8, 8), (4, 4))
+    flipped = crops[:, 0, 0, 0] > crops[:, 0, 0, -1]
+    assert flipped.float().mean().item() == pytest.approx(share, abs=0.05)
+
+
+def test_shrinking_averages_fine_detail():
+    stripes = (torch.arange(256.0) % 2).expand(4, 1, 256, 256)
+    assert (CropAndFlip(0.5)(stripes, (8, 8)) - 0.5).abs().max() < 0.1

@@ -1,0 +1,126 @@
+import pytest
+import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
+from avalanche.logging import BaseLogger, TensorboardLogger
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
+from helpers import Hooks, colour_benchmark, make
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from avl_prompts import PaperMetrics, SinglePrompt, make_evaluator
+from avl_prompts.evaluation.drift import feature_drift
+
+ACCURACY = "Average_Accuracy/eval_phase/test_stream"
+FORGETTING = "Average_Forgetting/eval_phase/test_stream"
+
+# Row j: each task's accuracy after learning task j. The first task peaks after the second.
+SCRIPT = [[0.6, 0.1, 0.1], [0.9, 0.8, 0.1], [0.5, 0.7, 1.0]]
+
+
+class Scripted(nn.Module):
+    """An input is (task, position in [0, 1)), and is classified right below the scripted value."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.Parameter(torch.zeros(()))
+        self.checkpoint = -1
+
+    def advance(self, strategy):
+        self.checkpoint += 1
+
+    def forward(self, x):
+        margin = torch.tensor(SCRIPT[self.checkpoint])[x[:, 0].long()] - x[:, 1]
+        return torch.stack([margin, -margin], dim=1) + 0 * self.unused
+
+
+def task_data(task, size):
+    x = torch.stack([torch.full((size,), task), (torch.arange(size) + 0.5) / size], dim=1)
+    return AvalancheDataset([TensorDataset(x, torch.zeros(size, dtype=torch.long))])
+
+
+@pytest.fixture
+def benchmark():
+    data = [task_data(task, size) for task, size in enumerate([10, 40, 20])]
+    return benchmark_from_datasets(train=data, test=data, whole=[data[0].concat(data[1])])
+
+
+def scripted_strategy(*loggers, metric=None, **options):
+    model = Scripted()
+    return Naive(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters()),
+        train_mb_size=20,
+        eval_mb_size=7,
+        plugins=[Hooks(before_training_exp=model.advance)],
+        evaluator=EvaluationPlugin(metric or PaperMetrics(), loggers=[BaseLogger(), *loggers]),
+        **options,
+    )
+
+
+def test_the_papers_figures_reach_tensorboard(benchmark, tmp_path):
+    logger = TensorboardLogger(tmp_path)
+    strategy = scripted_strategy(logger)
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        strategy.eval(benchmark.train_stream[0])
+        strategy.eval(benchmark.test_stream)
+    logger.writer.close()
+    events = EventAccumulator(str(tmp_path)).Reload()
+    curves = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in (ACCURACY, FORGETTING)}
+    assert curves[ACCURACY] == pytest.approx({1: 0.6, 3: 0.85, 4: 2.2 / 3})
+    assert curves[FORGETTING] == pytest.approx({3: -0.3, 4: (0.4 + 0.1) / 2})
+
+
+def test_experiences_may_be_evaluated_one_by_one(benchmark):
+    strategy = scripted_strategy()
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        for test in benchmark.test_stream:
+            metrics = strategy.eval(test)
+    assert metrics == pytest.approx({ACCURACY: 2.2 / 3, FORGETTING: 0.25})
+
+
+@pytest.mark.parametrize("peval_mode", ["epoch", "iteration"])
+def test_periodic_evaluation_gives_the_same_figures(benchmark, peval_mode):
+    strategy = scripted_strategy(train_epochs=2, eval_every=1, peval_mode=peval_mode)
+    metrics = strategy.train(benchmark.train_stream, eval_streams=[benchmark.test_stream])
+    assert metrics == pytest.approx({ACCURACY: 2.2 / 3, FORGETTING: 0.25})
+
+
+def test_undefined_figures_are_absent(benchmark):
+    strategy = scripted_strategy()
+    assert strategy.eval(benchmark.test_stream) == {}
+    strategy.train(benchmark.train_stream[0])
+    assert strategy.eval(benchmark.whole_stream) == {}
+    strategy.train(benchmark.train_stream[1])
+    assert strategy.eval(benchmark.test_stream[1]) == {}
+    assert strategy.eval(benchmark.test_stream) == pytest.approx({ACCURACY: 0.85})
+
+
+def test_a_reused_metric_forgets_the_earlier_run(benchmark):
+    metric = PaperMetrics()
+    scripted_strategy(metric=metric).train(benchmark.train_stream)
+    strategy = scripted_strategy(metric=metric)
+    strategy.train(benchmark.train_stream[0])
+    assert strategy.eval(benchmark.test_stream) == pytest.approx({ACCURACY: 0.6})
+
+
+def test_epoch_metrics_equal_avalanches():
+    theirs = EvaluationPlugin(
+        accuracy_metrics(epoch=True), loss_metrics(epoch=True), loggers=BaseLogger()
+    )
+    strategy = make(
+        SinglePrompt, plugins=[theirs], train_mb_size=5, train_epochs=2, evaluator=make_evaluator()
+    )
+    ours = strategy.train(colour_benchmark().train_stream[0])
+    assert len(ours) == 2
+    assert ours == pytest.approx(theirs.get_last_metrics())
+
+
+def test_feature_drift():
+    before, after = torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([[5.0, 0], [3, 4]])
+    assert feature_drift(before, after) == pytest.approx(100 * (0 + 0.4) / 2)

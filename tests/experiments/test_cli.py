@@ -1,0 +1,123 @@
+import json
+import subprocess
+import sys
+from typing import get_args
+
+import pytest
+import torch
+from helpers import colour_images
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchvision.transforms.functional import to_pil_image
+
+from avl_prompts.cli import main
+from avl_prompts.experiments.settings import Method
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run [1]"
+
+
+@pytest.fixture
+def run(backbone_name, out):
+    def run(method, *options):
+        small = ["--data", "digits", "--epochs", "1", "--train-per-class", "4", "--device", "cpu"]
+        main(["run", method, "--backbone", backbone_name, "--out", str(out), *small, *options])
+        return json.loads((out / "results.json").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("method", get_args(Method))
+def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
+    results = run(method)
+    matrix = results["accuracy_matrix"]
+    assert [row.count(None) for row in matrix] == [4, 3, 2, 1, 0]
+    drops = [max(matrix[j][i] for j in range(i, 4)) - matrix[4][i] for i in range(4)]
+    assert results["average_accuracy"] == pytest.approx(sum(matrix[4]) / 5)
+    assert results["forgetting"] == pytest.approx(sum(drops) / 4)
+    assert results["classes"] == list("0123456789")
+    assert results["task_classes"] == [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]
+    assert torch.__version__.startswith(results["versions"]["torch"])
+    expected = {
+        "tasks": 5,
+        "image_size": 16,
+        "flip": False,
+        "batch_size": 16 if "l2p" in method else 24,
+    }
+    assert expected.items() <= results["settings"].items()
+
+    events = EventAccumulator(str(out / "tensorboard")).Reload()
+    for task, accuracy in enumerate(matrix[4]):
+        avalanches = events.Scalars(f"Top1_Acc_Exp/eval_phase/test_stream/Task000/Exp{task:03}")
+        assert 100 * avalanches[-1].value == pytest.approx(accuracy, abs=1e-3)
+    assert len(events.Scalars("Average_Forgetting/eval_phase/test_stream")) == 4
+    ranks = [tag for tag in events.Tags()["scalars"] if tag.startswith("Projection_Rank")]
+    assert bool(ranks) == method.endswith("-pgp")
+    printed = capsys.readouterr().out
+    assert f"{results['average_accuracy']:.2f}" in printed
+    assert str(out) in printed
+
+
+def test_task_incremental_on_a_folder_with_workers(run, tmp_path):
+    for index, (image, label) in enumerate(zip(*colour_images(5, 10), strict=True)):
+        (tmp_path / f"data/[red]{label}").mkdir(parents=True, exist_ok=True)
+        to_pil_image(image).save(tmp_path / f"data/[red]{label}/{index}.png")
+    options = ["--scenario", "task", "--workers", "1", "--epochs", "8", "--lr", "0.02"]
+    results = run("dualprompt", "--data", str(tmp_path / "data"), *options)
+    assert results["task_classes"] == [[0, 1, 2], [3, 4]]
+    assert results["classes"][0] == "[red]0"
+    assert results["average_accuracy"] > 90
+
+
+def test_one_task_of_cifar100_has_no_forgetting(run, cifar_download):
+    options = ["--data", "cifar100", "--download-dir", str(cifar_download.root), "--tasks", "1"]
+    results = run("single", *options)
+    assert (results["forgetting"], results["feature_drift"]) == (None, None)
+    assert (results["settings"]["min_crop_area"], len(results["classes"])) == (0.05, 100)
+
+
+def test_the_seed_decides_the_result(run):
+    drifts = [run("l2p-pgp", "--seed", seed, "--overwrite")["feature_drift"] for seed in "112"]
+    assert drifts[0] == drifts[1] != drifts[2]
+
+
+def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
+    first = run("single", "--tasks", "2")
+    events = set((out / "tensorboard").iterdir())
+    with pytest.raises(SystemExit, match="holds an earlier run"):
+        run("l2p")
+    with pytest.raises(SystemExit, match="non-finite"):
+        run("l2p", "--overwrite", "--lr", "1e37")
+    assert json.loads((out / "results.json").read_text()) == first
+    assert events <= set((out / "tensorboard").iterdir())
+    assert run("l2p", "--overwrite", "--tasks", "2")["settings"]["method"] == "l2p"
+    assert len(set((out / "tensorboard").iterdir()) - events) == 1
+    assert not any(file.exists() for file in events)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--data", "cifar"], "'cifar' is not 'digits', 'cifar100' or a folder"),
+        (["--backbone", "vit_huge"], "Unknown backbone"),
+        (["--device", "cuda:99"], "CUDA"),
+        (["--tasks", "11"], "Cannot split 10 classes into 11 tasks"),
+        (["--epoch", "1"], "--epoch"),
+        (["--epochs", "0"], "epochs must be"),
+        (["--image-size", "20"], "multiple of the patch size"),
+        (["--projection.threshold", "1.5"], "threshold must be in (0, 1]"),
+        (["--projection.threshold", "0.9"], "has no projection"),
+    ],
+)
+def test_bad_input_is_explained_and_writes_nothing(run, out, capsys, options, message):
+    with pytest.raises(SystemExit) as stop:
+        run("single", *options)
+    assert stop.value.code
+    assert message in f"{stop.value.code} {capsys.readouterr().err}"
+    assert not out.exists()
+
+
+def test_parsing_the_arguments_does_not_load_torch():
+    code = "import sys, avl_prompts.cli; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

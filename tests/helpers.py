@@ -1,0 +1,78 @@
+"""Tiny random ViTs, and small streams that they can learn."""
+
+import torch
+from avalanche.benchmarks import nc_benchmark
+from avalanche.core import SupervisedPlugin
+from timm.models.vision_transformer import VisionTransformer
+from torch.utils.data import TensorDataset
+
+from avl_prompts import L2P, DualPrompt, SinglePrompt
+
+METHODS = [L2P, DualPrompt, SinglePrompt]
+
+
+def tiny_vit(cls=VisionTransformer, **options):
+    """Every weight is random: timm's own start leaves biases 0 and attention near uniform."""
+    settings = {"img_size": 16, "patch_size": 8, "embed_dim": 32, "depth": 5, "num_heads": 2}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        vit = cls(**settings | options)
+        for parameter in vit.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return vit
+
+
+def make(method, **options):
+    defaults = {
+        "num_classes": 6,
+        "train_epochs": 1,
+        "train_mb_size": 8,
+        "evaluator": None,
+        "precision": "fp32",
+        "device": "cpu",
+    }
+    if "backbone" not in options:
+        options["backbone"] = tiny_vit()
+    return method(**defaults | options)
+
+
+def colour_images(classes=6, per_class=8, seed=0):
+    """Each class is one colour under noise, so crops and flips keep it."""
+    colours = 255 * torch.tensor([[c & 1, c >> 1 & 1, c >> 2 & 1] for c in range(1, 9)])
+    labels = torch.arange(classes).repeat_interleave(per_class)
+    noise = torch.randn(len(labels), 3, 16, 16, generator=torch.Generator().manual_seed(seed))
+    images = (colours[labels, :, None, None] + 30 * noise).clamp(0, 255).to(torch.uint8)
+    return images, labels
+
+
+def labelled(images, labels):
+    dataset = TensorDataset(images, labels)
+    dataset.targets = labels.tolist()
+    return dataset
+
+
+def colour_benchmark(tasks=3, classes=6, per_class=8, task_labels=False, **options):
+    train, test = (labelled(*colour_images(classes, per_class, seed)) for seed in (0, 1))
+    return nc_benchmark(train, test, tasks, task_labels=task_labels, shuffle=False, **options)
+
+
+def images_of(experience):
+    return torch.stack([experience.dataset[i][0] for i in range(len(experience.dataset))])
+
+
+def weights_of(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+class Hooks(SupervisedPlugin):
+    """`Hooks(after_update=f)` calls `f(strategy)` at that callback."""
+
+    def __init__(self, **hooks):
+        super().__init__()
+        for name, hook in hooks.items():
+            assert hasattr(SupervisedPlugin, name)
+            setattr(self, name, lambda strategy, hook=hook, **kwargs: hook(strategy))

@@ -1,0 +1,143 @@
+import pytest
+import torch
+from avalanche.benchmarks import benchmark_from_datasets, split_online_stream
+from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.core import SupervisedPlugin
+from helpers import (
+    METHODS,
+    Hooks,
+    colour_benchmark,
+    colour_images,
+    make,
+    same_weights,
+    weights_of,
+)
+from torch.utils.data import TensorDataset
+
+from avl_prompts import L2P, DualPrompt, GradientProjectionPlugin, SinglePrompt
+
+
+def stream_of(*parts):
+    data = [AvalancheDataset([TensorDataset(x, y)]) for x, y in parts]
+    return benchmark_from_datasets(train=data).train_stream
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        (L2P, {"top_k": 11}, r"top_k \(11\) cannot exceed pool_size \(10\)"),
+        (L2P, {"prompt_length": 0}, "prompt_length"),
+        (L2P, {"key_loss_weight": -1}, "key_loss_weight"),
+        (DualPrompt, {"expert_layers": (2, 5)}, "Layer index 5 is beyond the backbone"),
+        (DualPrompt, {"general_layers": (-1,)}, "Layer index -1"),
+        (DualPrompt, {"expert_layers": (1, 2)}, r"Layers \[1\] are in both"),
+        (SinglePrompt, {"layers": (0, 7), "lengths": 3}, "Layer index 7"),
+        (SinglePrompt, {"layers": (0, 1)}, "one length each"),
+        (SinglePrompt, {"backbone": "no_such_vit"}, "Unknown backbone 'no_such_vit'"),
+        (SinglePrompt, {"device": "cuda:99"}, "CUDA device"),
+        (SinglePrompt, {"device": "gpu"}, "Unknown device"),
+        (SinglePrompt, {"precision": "fp16"}, "precision must be one of"),
+        (SinglePrompt, {"scenario": "domain"}, "scenario must be one of"),
+        (SinglePrompt, {"num_classes": 0}, "num_classes"),
+        (SinglePrompt, {"train_epochs": 0}, "train_epochs"),
+        (SinglePrompt, {"lr": 0}, "lr"),
+        (SinglePrompt, {"optimizer": "adam"}, "must build an optimizer"),
+        (SinglePrompt, {"train_epoch": 1}, "train_epoch"),
+    ],
+)
+def test_bad_settings_are_named(method, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make(method, **options)
+
+
+X, Y = colour_images(classes=2)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ((X, Y + 5), r"Experience 1 has the labels \[6\], but num_classes=6"),
+        ((X, Y - 1), r"labels \[-1\]"),
+        ((X, Y + 0.5), "whole numbers"),
+        ((X, torch.eye(2)[Y]), "whole numbers"),
+        ((X[:0], Y[:0]), "Experience 1 is empty"),
+    ],
+)
+def test_a_bad_experience_is_refused_before_any_training(bad, message):
+    strategy, stream = make(DualPrompt), stream_of((X, Y), bad)
+    before = weights_of(strategy.model)
+    for call in (strategy.train, strategy.eval):
+        with pytest.raises(ValueError, match=message):
+            call(stream)
+    assert same_weights(weights_of(strategy.model), before)
+    strategy.train(stream[0])
+    assert strategy.model.experts_used == len(strategy.classes.history) == 1
+
+
+@pytest.mark.parametrize(
+    ("stream", "message"),
+    [
+        (lambda: stream_of((X, Y)), "needs task labels"),
+        (lambda: colour_benchmark().train_stream, "needs a new task label"),
+        (
+            lambda: (
+                colour_benchmark(
+                    task_labels=True, class_ids_from_zero_in_each_exp=True
+                ).train_stream
+            ),
+            "Label 0 belongs to both task 0 and task 1",
+        ),
+    ],
+)
+def test_the_task_scenario_refuses_streams_that_it_would_get_wrong(stream, message):
+    strategy = make(SinglePrompt, scenario="task")
+    with pytest.raises(ValueError, match=message):
+        strategy.train(stream())
+    assert strategy.clock.train_iterations == 0
+
+
+def test_online_streams_are_refused():
+    stream = split_online_stream(colour_benchmark().train_stream, experience_size=4)
+    with pytest.raises(ValueError, match="Online streams"):
+        make(SinglePrompt).train(stream)
+
+
+def test_keywords_must_be_known_to_the_strategy_or_a_plugin():
+    class Labelled(SupervisedPlugin):
+        def before_training(self, strategy, tag=None, **kwargs):
+            self.tag = tag
+
+    plugin, experience = Labelled(), colour_benchmark().train_stream[0]
+    strategy = make(SinglePrompt, plugins=[plugin])
+    with pytest.raises(TypeError, match="num_worker'"):
+        strategy.train(experience, num_worker=2)
+    strategy.train(experience, tag="first")
+    assert plugin.tag == "first"
+
+
+def test_dropping_the_only_minibatch_is_refused():
+    with pytest.raises(ValueError, match="does not fill one minibatch"):
+        make(SinglePrompt, train_mb_size=99).train(stream_of((X, Y)), drop_last=True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_non_finite_loss_stops_the_run_and_reaches_no_state(method):
+    x = torch.randn(16, 3, 16, 16)
+    broken = x.clone()
+    broken[3, 0, 0, 0] = torch.nan
+    stream, epochs, plugin = stream_of((x, Y), (broken, Y + 2)), [], GradientProjectionPlugin()
+
+    def assert_finite(strategy):
+        moments = [t for state in strategy.optimizer.state.values() for t in state.values()]
+        assert all(t.isfinite().all() for t in [*strategy.model.parameters(), *moments])
+
+    hooks = Hooks(after_training_iteration=assert_finite, after_training_epoch=epochs.append)
+    strategy = make(method, plugins=[plugin, hooks])
+    strategy.train(stream[0])
+    bases = {name: subspace.basis.clone() for name, subspace in plugin.subspaces.items()}
+    with pytest.raises(FloatingPointError, match="non-finite loss"):
+        strategy.train(stream[1])
+    assert len(epochs) == 1
+    assert same_weights({name: s.basis for name, s in plugin.subspaces.items()}, bases)
+    with pytest.raises(FloatingPointError, match="non-finite loss"):
+        strategy.eval(stream[1])

@@ -1,0 +1,120 @@
+"""A training step neither waits for the device nor makes tensors on another."""
+
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+import pytest
+import torch
+from avalanche.training.plugins.evaluation import default_evaluator
+from helpers import METHODS, Hooks, colour_benchmark, colour_images, make
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from avl_prompts import GradientProjectionPlugin, SinglePrompt, make_evaluator
+
+
+class PythonReads(TorchFunctionMode):
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("tolist", "numpy", "cpu", "tensor"):
+            self.found.append(func.__name__)
+        return func(*args, **kwargs or {})
+
+
+class OperatorReads(TorchDispatchMode):
+    """Operators whose result, or its shape, the host must wait for."""
+
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            self.found.append(str(func))
+        return func(*args, **kwargs or {})
+
+
+def train_watched(method, watch, **options):
+    """Train two tasks, and `watch` the second's last step from its minibatch to its metrics."""
+    strategy = make(method, plugins=[GradientProjectionPlugin()], **options)
+    stream = colour_benchmark().train_stream
+    strategy.train(stream[0])
+
+    def watched(batches):
+        first, last = batches
+        yield first
+        with watch():
+            yield last
+
+    with ExitStack() as cleanup:  # Or a failure would leave the watch on for later tests.
+
+        def wrap_loader(strategy):
+            strategy.dataloader = cleanup.enter_context(closing(watched(strategy.dataloader)))
+
+        strategy.plugins.insert(0, Hooks(before_training_epoch=wrap_loader))
+        strategy.train(stream[1])
+    assert strategy.clock.train_iterations == 4
+
+
+def reads_in_a_step(method, evaluator):
+    found = []
+
+    @contextmanager
+    def watch():
+        with PythonReads(found), OperatorReads(found):
+            yield
+
+    # Unfused Adam reads its step count, which is on the host even for CUDA parameters.
+    adam = partial(torch.optim.Adam, fused=True)
+    train_watched(method, watch, evaluator=evaluator, optimizer=adam)
+    return found
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_reads_nothing(method):
+    assert reads_in_a_step(method, make_evaluator(loggers=[])) == []
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_makes_no_tensor_on_the_default_device(method):
+    # With meta as the default, a tensor made without naming a device breaks the step.
+    train_watched(method, lambda: torch.device("meta"))
+
+
+def test_the_watch_sees_the_reads_of_avalanches_evaluator():
+    evaluator = default_evaluator()
+    evaluator.loggers = []
+    assert reads_in_a_step(SinglePrompt, evaluator)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_cuda_step_never_synchronises(method, precision):
+    @contextmanager
+    def watch():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    train_watched(method, watch, device="cuda", precision=precision)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", METHODS)
+def test_cuda_learns_and_agrees_with_the_cpu(method):
+    plugins, benchmark = [GradientProjectionPlugin()], colour_benchmark(task_labels=True)
+    strategy = make(
+        method, device="cuda", scenario="task", plugins=plugins, train_epochs=5, lr=0.01
+    )
+    strategy.train(benchmark.train_stream)
+    assert strategy.eval(benchmark.test_stream)["Average_Accuracy/eval_phase/test_stream"] > 0.9
+    x, _ = colour_images(seed=2)
+    on_cuda = strategy.model(x).cpu()
+    assert_close(on_cuda, strategy.model.cpu()(x), atol=2e-2, rtol=0)

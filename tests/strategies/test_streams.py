@@ -1,0 +1,95 @@
+"""Every benchmark builder of Avalanche's."""
+
+import pytest
+import torch
+from avalanche.benchmarks import (
+    benchmark_from_datasets,
+    class_incremental_benchmark,
+    task_incremental_benchmark,
+)
+from avalanche.benchmarks.classic import SplitCIFAR100
+from avalanche.benchmarks.utils import AvalancheDataset, as_classification_dataset
+from avalanche.benchmarks.utils.transform_groups import TransformGroups
+from helpers import METHODS, Hooks, colour_benchmark, colour_images, labelled, make
+from torch.utils.data import TensorDataset, default_collate
+
+from avl_prompts import GradientProjectionPlugin, SinglePrompt
+
+ACCURACY = "Average_Accuracy/eval_phase/test_stream"
+
+
+def class_incremental(wrap=as_classification_dataset):
+    data = {
+        name: wrap(labelled(*colour_images(seed=i))) for i, name in enumerate(["train", "test"])
+    }
+    return class_incremental_benchmark(data, num_experiences=3, class_order=list(range(6)))
+
+
+def from_datasets(label_dtype=torch.long, **options):
+    def stream(seed):
+        x, y = colour_images(seed=seed)
+        parts = zip(x.chunk(3), y.to(label_dtype).chunk(3), strict=True)
+        return [AvalancheDataset([TensorDataset(*part)], **options) for part in parts]
+
+    return benchmark_from_datasets(train=stream(0), test=stream(1))
+
+
+BUILDERS = {
+    "nc_benchmark": colour_benchmark,
+    "class_incremental, 2 items": class_incremental,
+    "class_incremental, 3 items": lambda: class_incremental(wrap=lambda data: data),
+    "task_incremental": lambda: task_incremental_benchmark(class_incremental()),
+    "from_datasets": from_datasets,
+    "from_datasets, int32 labels": lambda: from_datasets(torch.int32),
+}
+
+
+def final_accuracy(method, benchmark, **options):
+    torch.manual_seed(0)
+    strategy = make(method, train_epochs=3, lr=0.01, **options)
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+    return strategy.eval(benchmark.test_stream)[ACCURACY]
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+@pytest.mark.parametrize("method", METHODS)
+def test_learns_from_every_builder(method, builder):
+    plugins = [GradientProjectionPlugin()]
+    # A model that knew only the last task would score a third at best.
+    assert final_accuracy(method, BUILDERS[builder](), plugins=plugins) > 0.4
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_task_incremental_benchmark_in_the_task_scenario(method):
+    assert final_accuracy(method, BUILDERS["task_incremental"](), scenario="task") > 0.9
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_stock_split_cifar100(method, cifar_download):
+    benchmark = SplitCIFAR100(10, seed=0, dataset_root=cifar_download.root)
+    outputs = []
+    hooks = Hooks(after_eval_iteration=lambda s: outputs.append(s.mb_output))
+    strategy = make(method, num_classes=100, plugins=[GradientProjectionPlugin(), hooks])
+    strategy.train(benchmark.train_stream[:2])
+    assert ACCURACY in strategy.eval(benchmark.test_stream)
+    assert outputs[0][0].isfinite().nonzero()[:, 0].tolist() == sorted(benchmark.classes_order[:20])
+
+
+def test_labels_follow_a_target_transform():
+    x, y = colour_images(classes=2)
+    shift = (None, lambda label: label + 4)
+    groups = TransformGroups({"train": shift, "eval": shift})
+    data = as_classification_dataset(labelled(x, y), transform_groups=groups)
+    assert final_accuracy(SinglePrompt, benchmark_from_datasets(train=[data], test=[data])) > 0.9
+
+
+def test_a_datasets_collate_function_is_used():
+    sizes = []
+
+    def collate(items):
+        sizes.append(len(items))
+        return default_collate(items)
+
+    make(SinglePrompt).train(from_datasets(collate_fn=collate).train_stream[0])
+    assert sizes == [8, 8]
