@@ -1,11 +1,10 @@
 import json
 
 import pytest
-import timm
 import torch
 from cifar_server import cifar_download as cifar_download
+from helpers import tiny_vit
 from hypothesis import settings
-from safetensors.torch import save_file
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,10 +25,9 @@ def _seed():
 def backbone_name(tmp_path_factory):
     """A name under which timm loads a tiny random ViT without the network."""
     folder = tmp_path_factory.mktemp("vit")
-    arguments = {"img_size": 16, "patch_size": 8, "embed_dim": 24, "depth": 5}
-    torch.manual_seed(0)
-    vit = timm.create_model("vit_tiny_patch16_224", **arguments)
-    save_file(vit.state_dict(), folder / "model.safetensors")
+    arguments = {"img_size": 16, "patch_size": 8, "embed_dim": 32, "depth": 5, "num_heads": 2}
+    vit = tiny_vit(**arguments)
+    torch.save(vit.state_dict(), folder / "pytorch_model.bin")
     config = {
         "architecture": "vit_tiny_patch16_224",
         "num_classes": vit.num_classes,

@@ -64,6 +64,7 @@ def test_task_incremental_on_a_folder_with_workers(run, tmp_path):
         (tmp_path / f"data/[red]{label}").mkdir(parents=True, exist_ok=True)
         to_pil_image(image).save(tmp_path / f"data/[red]{label}/{index}.png")
     options = ["--scenario", "task", "--workers", "1", "--epochs", "8", "--lr", "0.02"]
+    options += ["--batch-size", "4"]
     results = run("dualprompt", "--data", str(tmp_path / "data"), *options)
     assert results["task_classes"] == [[0, 1, 2], [3, 4]]
     assert results["classes"][0] == "[red]0"
