@@ -33,12 +33,21 @@ def silent_evaluator() -> EvaluationPlugin:
     return make_evaluator(loggers=[])
 
 
+class _Recorder(BaseLogger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, Any] = {}
+
+    def log_metrics(self, metric_values: Sequence[Any]) -> None:
+        self.values.update((metric.name, metric.value) for metric in metric_values)
+
+
 @contextmanager
-def only_new_metrics(evaluator: EvaluationPlugin) -> Iterator[None]:
-    """Hide earlier calls' metrics, which Avalanche would return as if they were current."""
-    earlier = evaluator.get_last_metrics()
-    evaluator.reset_last_metrics()
+def new_metrics(evaluator: EvaluationPlugin) -> Iterator[dict[str, Any]]:
+    """Collect what the block publishes. Avalanche would mix in the values of earlier calls."""
+    recorder = _Recorder()
+    evaluator.loggers = [*evaluator.loggers, recorder]
     try:
-        yield
+        yield recorder.values
     finally:
-        evaluator.last_metric_results = earlier | evaluator.last_metric_results
+        evaluator.loggers = [logger for logger in evaluator.loggers if logger is not recorder]

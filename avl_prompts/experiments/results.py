@@ -48,11 +48,17 @@ class OutputFolder:
 
     @contextmanager
     def replacing_events(self) -> Iterator[None]:
-        """Delete an earlier run's events, but only if the block succeeds."""
-        earlier = self._events()
-        yield
-        for file in earlier:
-            file.unlink()
+        """Keep one run's events: the block's if it succeeds, or else any earlier run's."""
+        earlier = set(self._events())
+        stale = earlier
+        try:
+            yield
+        except BaseException:
+            stale = set(self._events()) - earlier if earlier else set()
+            raise
+        finally:
+            for file in stale:
+                file.unlink()
 
     def write(self, results: Results) -> None:
         text = json.dumps(asdict(results), indent=2, allow_nan=False, default=str)

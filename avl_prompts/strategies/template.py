@@ -15,7 +15,7 @@ from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
 from avl_prompts.checks import check_counts, check_positive
 from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.data.experiences import check_offline, ordered_loader
-from avl_prompts.evaluation.evaluator import make_evaluator, only_new_metrics, silent_evaluator
+from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
 from avl_prompts.models.base import PromptModel
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
 from avl_prompts.strategies.guards import FiniteGuard, check_keywords
@@ -130,8 +130,9 @@ class PromptTemplate(SupervisedTemplate):
             check_offline(experience)
             trial.add(trial.read(experience))
         self._labels = trial.history[len(self.classes.history) :]
-        with only_new_metrics(self.evaluator):
-            return super().train(experiences, eval_streams, **kwargs)
+        with new_metrics(self.evaluator) as metrics:
+            super().train(experiences, eval_streams, **kwargs)
+        return metrics
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
         """Evaluate on an experience or a stream. Returns the metrics of this call."""
@@ -139,8 +140,9 @@ class PromptTemplate(SupervisedTemplate):
         experiences = _as_list(exp_list)
         for experience in experiences:
             self.classes.read(experience)
-        with only_new_metrics(self.evaluator):
-            return super().eval(experiences, **kwargs)
+        with new_metrics(self.evaluator) as metrics:
+            super().eval(experiences, **kwargs)
+        return metrics
 
     def make_train_dataloader(
         self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any

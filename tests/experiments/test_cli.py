@@ -91,7 +91,7 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
     with pytest.raises(SystemExit, match="non-finite"):
         run("l2p", "--overwrite", "--lr", "1e37")
     assert json.loads((out / "results.json").read_text()) == first
-    assert events <= set((out / "tensorboard").iterdir())
+    assert events == set((out / "tensorboard").iterdir())
     assert run("l2p", "--overwrite", "--tasks", "2")["settings"]["method"] == "l2p"
     assert len(set((out / "tensorboard").iterdir()) - events) == 1
     assert not any(file.exists() for file in events)

@@ -24,7 +24,8 @@ ACCURACY = "Average_Accuracy/eval_phase/test_stream"
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_learns_each_task_with_fp32_prompts_on_an_unchanged_backbone(method, precision):
-    strategy = make(method, scenario="task", precision=precision, train_epochs=5, lr=0.01)
+    options = {"precision": precision, "train_epochs": 5, "lr": 0.01}
+    strategy = make(method, scenario="task", plugins=[GradientProjectionPlugin()], **options)
     benchmark, model = colour_benchmark(task_labels=True), strategy.model
     frozen = [weight.clone() for weight in model.backbone.buffers()]
     start = weights_of(model)

@@ -125,12 +125,14 @@ def test_a_generator_of_experiences_is_trained_on():
     assert strategy.clock.train_iterations == 6
 
 
-def test_eval_returns_no_stale_metrics():
-    strategy, benchmark = make(SinglePrompt), colour_benchmark()
+def test_eval_returns_no_stale_metrics_and_plugins_still_see_them():
+    visible = {}
+    hooks = Hooks(before_training=lambda s: visible.update(s.evaluator.get_last_metrics()))
+    strategy, benchmark = make(SinglePrompt, plugins=[hooks]), colour_benchmark()
     strategy.train(benchmark.train_stream[0])
     first = strategy.eval(benchmark.test_stream[0])
     strategy.train(benchmark.train_stream[1])
     second = strategy.eval(benchmark.test_stream[1])
     assert "Average_Accuracy/eval_phase/test_stream" in first
     assert not [name for name in second if "Average" in name or "Exp000" in name or "train" in name]
-    assert first.keys() < strategy.evaluator.get_last_metrics().keys()
+    assert first.items() < visible.items()
