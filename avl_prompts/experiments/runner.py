@@ -50,7 +50,7 @@ def run(settings: RunSettings, console: Console) -> Results:
     resolved = _resolved(settings, strategy)
     console.print(
         f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
-        f"{settings.tasks} tasks, on {resolved['device']} in {resolved['precision']}"
+        f"{settings.tasks} task(s), on {resolved['device']} in {resolved['precision']}"
     )
     with folder.replacing_events(), Progress(console=console, transient=True) as progress:
         tensorboard = TensorboardLogger(folder.tensorboard)
