@@ -4,6 +4,8 @@ import inspect
 from dataclasses import asdict, replace
 from typing import Any
 
+from torch import nn
+
 from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.plugins.gradient_projection import GradientProjectionPlugin
@@ -33,15 +35,16 @@ def prompt_settings(settings: RunSettings) -> dict[str, Any]:
     return {k: v for k, v in _strategy_defaults(settings).items() if k not in _TRAINING.values()}
 
 
-def build_strategy(settings: RunSettings, num_classes: int, evaluator: Any) -> PromptTemplate:
+def build_strategy(
+    settings: RunSettings, backbone: nn.Module, num_classes: int, evaluator: Any
+) -> PromptTemplate:
     """`settings` must have been through `with_defaults`."""
     assert settings.min_crop_area is not None
     assert settings.flip is not None
     projection = GradientProjectionPlugin(**asdict(settings.projection))
     return _strategy_class(settings)(
         num_classes=num_classes,
-        backbone=settings.backbone,
-        image_size=settings.image_size,
+        backbone=backbone,
         precision=settings.precision,
         device=settings.device,
         scenario=settings.scenario,

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from avl_prompts.backbones.hardware import resolve_device
+from avl_prompts.backbones.loading import load_vit
 from avl_prompts.data.sources import load_images
 from avl_prompts.data.streams import split_benchmark
 from avl_prompts.evaluation.accuracy import PaperMetrics
@@ -29,12 +30,14 @@ def run(settings: RunSettings, console: Console) -> Results:
     folder = OutputFolder(settings.out, settings.overwrite)
     resolve_device(settings.device)
     with console.status("Loading the images and the backbone"):
+        torch.manual_seed(settings.seed)
+        vit = load_vit(settings.backbone, settings.image_size)
         data = load_images(
             settings.data,
             train_per_class=settings.train_per_class,
             test_per_class=settings.test_per_class,
             download_dir=settings.download_dir,
-            max_side=max(256, round((settings.image_size or 0) / settings.test_crop)),
+            max_side=max(256, round(max(vit.patch_embed.img_size) / settings.test_crop)),
             seed=settings.seed,
         )
         settings = with_defaults(settings, len(data.class_names))
@@ -45,8 +48,8 @@ def run(settings: RunSettings, console: Console) -> Results:
             task_labels=settings.scenario == "task",
             class_order_seed=settings.class_order_seed,
         )
-        torch.manual_seed(settings.seed)
-        strategy = build_strategy(settings, len(data.class_names), silent_evaluator())
+        strategy = build_strategy(settings, vit, len(data.class_names), silent_evaluator())
+        del vit  # The strategy has its own copy.
     resolved = _resolved(settings, strategy)
     console.print(
         f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "

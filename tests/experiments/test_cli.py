@@ -4,11 +4,13 @@ import sys
 from typing import get_args
 
 import pytest
+import timm
 import torch
-from helpers import colour_images
+from helpers import colour_images, tiny_vit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.transforms.functional import to_pil_image
 
+from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.cli import main
 from avl_prompts.experiments.settings import Method
 
@@ -69,6 +71,24 @@ def test_task_incremental_on_a_folder_with_workers(run, tmp_path):
     assert results["task_classes"] == [[0, 1, 2], [3, 4]]
     assert results["classes"][0] == "[red]0"
     assert results["average_accuracy"] > 90
+
+
+def test_a_folder_is_not_shrunk_below_the_backbones_own_size(run, tmp_path, monkeypatch):
+    for name in ("a/1.png", "a/2.png", "b/1.png", "b/2.png"):
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        to_pil_image(torch.zeros(3, 400, 400)).save(tmp_path / "data" / name)
+    monkeypatch.setattr(
+        timm, "create_model", lambda *_, **__: tiny_vit(img_size=384, patch_size=64)
+    )
+    sides, forward = set(), Preprocess.forward
+
+    def record(self, x, augment=None):
+        sides.add(x.shape[-1])
+        return forward(self, x, augment)
+
+    monkeypatch.setattr(Preprocess, "forward", record)
+    run("single", "--data", str(tmp_path / "data"))
+    assert sides == {384}
 
 
 def test_one_task_of_cifar100_has_no_forgetting(run, cifar_download):
