@@ -1,14 +1,14 @@
 """Which classes compete, in training and in evaluation."""
 
-import copy
-from typing import Any, Literal, Self, get_args
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from avl_prompts.checks import check_choice
-from avl_prompts.data.experiences import read_labels
+from avl_prompts.data.experiences import check_offline, read_labels
 
 Scenario = Literal["class", "task"]
 Labels = set[tuple[int, int]]
@@ -25,29 +25,27 @@ class SeenClasses:
         self.history: list[Labels] = []  # The (class, task) pairs of each experience.
         self._update_masks()
 
-    def read(self, experience: Any) -> Labels:
-        """The experience's (class, task) pairs, after checking them against the head."""
-        name = f"Experience {experience.logging().current_experience}"
-        if len(experience.dataset) == 0:
-            raise ValueError(f"{name} is empty")
-        labels = read_labels(experience.dataset, with_tasks=self.scenario == "task")
-        if bad := sorted({label for label, _ in labels if not 0 <= label < self.num_classes}):
-            raise ValueError(
-                f"{name} has the labels {bad}, but num_classes={self.num_classes} allows "
-                f"0 to {self.num_classes - 1}"
-            )
-        if self.scenario == "task":
-            _check_one_task_per_label(set().union(labels, *self.history))
-        return labels
+    def check_evaluation(self, experiences: Iterable[Any]) -> None:
+        known = set().union(*self.history)
+        for experience in experiences:
+            self._read(experience, known)
+
+    def check_training(self, experiences: Iterable[Any]) -> list[Labels]:
+        """Each experience's labels, checked as if those before it had been learned."""
+        known = set().union(*self.history)
+        found = []
+        for experience in experiences:
+            check_offline(experience)
+            labels = self._read(experience, known)
+            if self.scenario == "task":
+                _check_new_task_for_new_classes(known, labels)
+            known |= labels
+            found.append(labels)
+        return found
 
     def add(self, labels: Labels) -> None:
-        if self.scenario == "task":
-            _check_new_task_for_new_classes(set().union(*self.history), labels)
-        self.history = [*self.history, labels]
+        self.history.append(labels)
         self._update_masks()
-
-    def copy(self) -> Self:
-        return copy.copy(self)
 
     def experience_of(self, tasks: Tensor) -> Tensor:
         """For each task label, the latest experience that taught it, or -1."""
@@ -61,6 +59,21 @@ class SeenClasses:
         """Cross-entropy over the current experience's classes and any replayed labels."""
         labels = labels.long()
         return masked_cross_entropy(logits, labels, self._current.index_fill(0, labels, True))
+
+    def _read(self, experience: Any, known: Labels) -> Labels:
+        """The experience's (class, task) pairs, checked against the head and `known` ones."""
+        name = f"Experience {experience.logging().current_experience}"
+        if len(experience.dataset) == 0:
+            raise ValueError(f"{name} is empty")
+        labels = read_labels(experience.dataset, with_tasks=self.scenario == "task")
+        if bad := sorted({label for label, _ in labels if not 0 <= label < self.num_classes}):
+            raise ValueError(
+                f"{name} has the labels {bad}, but num_classes={self.num_classes} allows "
+                f"0 to {self.num_classes - 1}"
+            )
+        if self.scenario == "task":
+            _check_one_task_per_label(known | labels)
+        return labels
 
     def _rows(self, tasks: Tensor) -> Tensor:
         """Rows of the tables: 0 for an unknown task, then one per known task."""

@@ -14,7 +14,7 @@ from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
 from avl_prompts.checks import check_counts, check_positive
 from avl_prompts.data.augment import CropAndFlip
-from avl_prompts.data.experiences import check_offline, ordered_loader
+from avl_prompts.data.experiences import ordered_loader
 from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
 from avl_prompts.models.base import PromptModel
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
@@ -125,11 +125,7 @@ class PromptTemplate(SupervisedTemplate):
         """Check all the experiences, then train on each. Returns the metrics of this call."""
         check_keywords(kwargs, self.plugins)
         experiences = _as_list(experiences)
-        trial = self.classes.copy()
-        for experience in experiences:
-            check_offline(experience)
-            trial.add(trial.read(experience))
-        self._labels = trial.history[len(self.classes.history) :]
+        self._labels = self.classes.check_training(experiences)
         with new_metrics(self.evaluator) as metrics:
             super().train(experiences, eval_streams, **kwargs)
         return metrics
@@ -138,8 +134,7 @@ class PromptTemplate(SupervisedTemplate):
         """Evaluate on an experience or a stream. Returns the metrics of this call."""
         check_keywords(kwargs, self.plugins)
         experiences = _as_list(exp_list)
-        for experience in experiences:
-            self.classes.read(experience)
+        self.classes.check_evaluation(experiences)
         with new_metrics(self.evaluator) as metrics:
             super().eval(experiences, **kwargs)
         return metrics
