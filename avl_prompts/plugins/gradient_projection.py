@@ -55,7 +55,7 @@ class GradientProjectionPlugin(SupervisedPlugin):
         self.project_step = project_step
         self.num_samples = num_samples
         self.subspaces: dict[str, Subspace] = {}
-        self._prompts: list[Prompt] = []
+        self._spaces: dict[str, Prompt] = {}  # One prompt of each, for its kind and shape.
         self._starts: list[tuple[Prompt, Tensor]] = []
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
@@ -65,16 +65,17 @@ class GradientProjectionPlugin(SupervisedPlugin):
                 "This GradientProjectionPlugin holds the bases of another strategy's run. "
                 "Give each strategy a plugin of its own."
             )
-        self._prompts = [
+        prompts = [
             prompt
             for prompt in list_prompts(strategy.model)
             if self.protect_values or prompt.kind != "prefix_values"
         ]
+        self._spaces = {prompt.space: prompt for prompt in prompts}
         if not self.subspaces:
             self._grams(strategy, [0])  # A model that breaks the protocol fails before training.
         self._starts = [
             (prompt, prompt.parameter.detach().to(torch.float64, copy=True))
-            for prompt in self._prompts
+            for prompt in prompts
             if prompt.space in self.subspaces and prompt.parameter.requires_grad
         ]
 
@@ -100,14 +101,14 @@ class GradientProjectionPlugin(SupervisedPlugin):
         order = torch.randperm(
             len(strategy.experience.dataset), generator=torch.Generator().manual_seed(seed)
         )
-        kinds = {prompt.space: prompt.kind for prompt in self._prompts}
         indices = order[: self.num_samples].tolist()
         for space, grams in self._grams(strategy, indices, kwargs.get("num_workers", 0)).items():
             gram = _COMBINE[self.space](grams)
             if space not in self.subspaces:
                 self.subspaces[space] = Subspace(len(gram), gram.shape[-1], gram.device)
             subspace = self.subspaces[space]
-            threshold = self.pool_key_threshold if kinds[space] == "pool_keys" else self.threshold
+            kind = self._spaces[space].kind
+            threshold = self.pool_key_threshold if kind == "pool_keys" else self.threshold
             energy = subspace.extend(gram, threshold)
             self._log(strategy, f"Projection_Rank/{space}", sum(subspace.ranks) / len(gram))
             self._log(strategy, f"Projection_Energy/{space}", energy.mean().item())
@@ -122,7 +123,7 @@ class GradientProjectionPlugin(SupervisedPlugin):
     ) -> dict[str, list[Tensor]]:
         dataset = strategy.experience.dataset.subset(indices)
         batches = image_batches(dataset, strategy.train_mb_size, strategy.device, workers)
-        return collect_grams(strategy.model, batches, {p.space: p for p in self._prompts})
+        return collect_grams(strategy.model, batches, self._spaces)
 
     def _log(self, strategy: Any, name: str, value: float) -> None:
         step = strategy.clock.train_iterations
