@@ -52,7 +52,8 @@ def _digits() -> ImageData:
 
 def _cifar100(root: Path) -> ImageData:
     try:
-        train, test = (CIFAR100(root, train=split, download=True) for split in (True, False))
+        train = CIFAR100(root, train=True, download=True)  # One archive holds both splits.
+        test = CIFAR100(root, train=False)
     except (OSError, RuntimeError) as error:
         raise OSError(
             f"Cannot get CIFAR-100 ({error}). Try again, or download {CIFAR100.url} into {root}."
