@@ -4,11 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from avl_prompts.analyses.metric import AnalysisMetric as AnalysisMetric
     from avl_prompts.data.augment import CropAndFlip as CropAndFlip
+    from avl_prompts.data.gaussian import gaussian_benchmark as gaussian_benchmark
     from avl_prompts.data.sources import load_images as load_images
     from avl_prompts.data.streams import split_benchmark as split_benchmark
     from avl_prompts.evaluation.accuracy import PaperMetrics as PaperMetrics
     from avl_prompts.evaluation.evaluator import make_evaluator as make_evaluator
+    from avl_prompts.plugins.contrast import PromptContrastPlugin as PromptContrastPlugin
     from avl_prompts.plugins.gradient_projection import (
         GradientProjectionPlugin as GradientProjectionPlugin,
     )
@@ -20,13 +23,16 @@ if TYPE_CHECKING:
 # Imported on first use: torch and Avalanche take seconds to load, which `--help` should not pay,
 # and `avl_prompts.models` must be usable without Avalanche.
 _MODULES = {
+    "AnalysisMetric": "analyses.metric",
     "CropAndFlip": "data.augment",
     "DualPrompt": "strategies.dualprompt",
     "GradientProjectionPlugin": "plugins.gradient_projection",
     "L2P": "strategies.l2p",
     "PaperMetrics": "evaluation.accuracy",
     "Prompt": "protocol",
+    "PromptContrastPlugin": "plugins.contrast",
     "SinglePrompt": "strategies.single",
+    "gaussian_benchmark": "data.gaussian",
     "load_images": "data.sources",
     "make_evaluator": "evaluation.evaluator",
     "split_benchmark": "data.streams",

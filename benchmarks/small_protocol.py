@@ -18,6 +18,7 @@ PROTOCOL = """
 """
 METHODS = {
     "single": ["--lr", "0.005"],
+    "contrastive": ["--lr", "0.005"],
     "dualprompt": [],
     "dualprompt-pgp": [],
     "l2p": [],

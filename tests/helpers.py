@@ -3,12 +3,16 @@
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
+from avalanche.training import Naive
 from timm.models.vision_transformer import VisionTransformer
+from torch import nn
 from torch.utils.data import TensorDataset
 
-from avl_prompts import L2P, DualPrompt, SinglePrompt
+from avl_prompts import L2P, DualPrompt, Prompt, SinglePrompt, gaussian_benchmark, make_evaluator
 
 METHODS = [L2P, DualPrompt, SinglePrompt]
+ACCURACY = "Average_Accuracy/eval_phase/test_stream"
+FORGETTING = "Average_Forgetting/eval_phase/test_stream"
 
 
 def tiny_vit(cls=VisionTransformer, **options):
@@ -66,6 +70,39 @@ def weights_of(model):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def gaussian_colours(per_class=20, **options):
+    train, test = labelled(*colour_images(6, per_class)), labelled(*colour_images(6, seed=1))
+    return gaussian_benchmark(train, test, **options)
+
+
+class OwnModule(nn.Module):
+    """A user's model, which knows nothing of this library but `Prompt`."""
+
+    def __init__(self):
+        super().__init__()
+        self.prompt = nn.Parameter(torch.randn(8, 768) / 20)
+        self.head = nn.Linear(8, 6)
+
+    def forward(self, x):
+        return self.head((x.flatten(1) / 255 @ self.prompt.T).tanh())
+
+    def prompt_parameters(self):
+        yield Prompt("pixels", self.prompt)
+
+    def prompt_activations(self, x):
+        yield "pixels", x.flatten(1) / 255
+
+
+def naive(model, plugins=(), lr=0.1, evaluator=None, **options):
+    return Naive(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=lr),
+        plugins=list(plugins),
+        evaluator=evaluator or make_evaluator(loggers=[]),
+        **{"train_mb_size": 8, "eval_mb_size": 64} | options,
+    )
 
 
 class Hooks(SupervisedPlugin):

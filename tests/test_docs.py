@@ -30,3 +30,13 @@ def test_the_own_module_example():
     exec(examples("docs/gradient-projection.md")[-1], names)
     metrics = names["strategy"].train(split_benchmark(load_images("digits"), 5).train_stream[:2])
     assert metrics["Projection_Energy/pixels"] >= 0.9
+
+
+def test_the_task_free_example(backbone_name, cifar_download, monkeypatch):
+    config = avalanche_datasets.AVALANCHE_CONFIG
+    monkeypatch.setitem(config, "dataset_location", str(cifar_download.root))
+    (code,) = examples("docs/streams.md")
+    names = {}
+    exec(code.replace("vit_base_patch16_224.augreg_in21k", backbone_name), names)
+    assert names["strategy"].clock.train_iterations == 5 * len(names["benchmark"].train_stream)
+    assert "Average_Accuracy/eval_phase/test_stream" in names["metrics"]

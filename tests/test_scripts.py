@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 from pathlib import Path
 from typing import get_args
@@ -11,12 +12,16 @@ from avl_prompts.experiments.settings import Method
 ROOT = Path(__file__).parents[1]
 
 
+def run_script(path, monkeypatch, *options):
+    monkeypatch.setattr("sys.argv", [str(ROOT / path), *map(str, options)])
+    runpy.run_path(str(ROOT / path), run_name="__main__")
+
+
 @pytest.mark.parametrize("method", get_args(Method))
 def test_each_method_has_a_script_that_runs(method, backbone_name, tmp_path, monkeypatch, capsys):
-    script = str(ROOT / "strategies" / f"{method.replace('-', '_')}.py")
+    script = f"strategies/{method.replace('-', '_')}.py"
     options = ["--data", "digits", "--tasks", "2", "--epochs", "1", "--backbone", backbone_name]
-    monkeypatch.setattr("sys.argv", [script, *options, "--log-dir", str(tmp_path)])
-    runpy.run_path(script, run_name="__main__")
+    run_script(script, monkeypatch, *options, "--log-dir", tmp_path)
     printed = capsys.readouterr().out
     assert printed.count("Average_Accuracy") == 2
     assert ("Projection_Rank" in printed) == method.endswith("-pgp")
@@ -25,13 +30,36 @@ def test_each_method_has_a_script_that_runs(method, backbone_name, tmp_path, mon
 
 
 def test_the_small_protocol_tabulates_every_method(backbone_name, tmp_path, monkeypatch, capsys):
-    script = str(ROOT / "benchmarks/small_protocol.py")
     options = ["--data", "digits", "--out", str(tmp_path), "--backbone", backbone_name]
     smaller = ["--tasks", "2", "--image-size", "16", "--train-per-class", "2"]
-    monkeypatch.setattr("sys.argv", [script, *options, *smaller])
-    runpy.run_path(script, run_name="__main__")
+    run_script("benchmarks/small_protocol.py", monkeypatch, *options, *smaller)
     printed = capsys.readouterr().out
     for method in get_args(Method):
         results = json.loads((tmp_path / method / "results.json").read_text())
         lr, accuracy = results["settings"]["lr"], results["average_accuracy"]
         assert f"| `{method}` | {lr} | {accuracy:.1f} |" in printed
+
+
+def test_the_task_free_script_logs_accuracy_along_the_stream(backbone_name, tmp_path, monkeypatch):
+    options = ["--data", "digits", "--backbone", backbone_name, "--epochs", 0.5, "--log-dir"]
+    run_script("strategies/contrastive_task_free.py", monkeypatch, *options, tmp_path)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert len(events.Scalars("Average_Accuracy/eval_phase/test_stream")) == 11
+    assert not [tag for tag in events.Tags()["scalars"] if "Forgetting" in tag]
+
+
+def test_the_stream_benchmarks_print_their_tables(backbone_name, monkeypatch, capsys):
+    options = ["--data", "digits", "--backbone", backbone_name, "--image-size", 16]
+    sweep = ["--train-per-class", 8, "--streams", "task-free", "online", "--plugin", "contrast"]
+    run_script("benchmarks/stream_settings.py", monkeypatch, *options, *sweep)
+    run_script("benchmarks/stream_length.py", monkeypatch, "--usual-batches", 10)
+    rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("| ")]
+    assert len(rows) == (1 + 2) + (1 + 10)
+
+
+def test_the_pictures_of_the_analyses_are_drawn(backbone_name, tmp_path, monkeypatch):
+    options = ["--data", "digits", "--backbone", backbone_name, "--image-size", 16, "--tasks", 3]
+    sizes = ["--train-per-class", 4, "--test-per-class", 4, "--out", tmp_path]
+    run_script("benchmarks/analyses.py", monkeypatch, *options, *sizes)
+    page = (ROOT / "docs/analyses.md").read_text(encoding="utf-8")
+    assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"images/(\S+png)", page))

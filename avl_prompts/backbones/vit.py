@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.block import Prefix, attention_inputs, run_block
 from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.memo import BatchMemo
 from avl_prompts.backbones.preprocess import Preprocess
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
@@ -45,6 +46,7 @@ class FrozenViT(nn.Module):
         self.head_dim: int = self.vit.blocks[0].attn.head_dim
         mean, std = _pixel_statistics(self.vit)
         self.preprocess = Preprocess(tuple(self.vit.patch_embed.img_size), mean, std, test_crop)
+        self._memo = BatchMemo()
         self._check_against_timm()
         self.vit.to(dtype)
         self.eval()
@@ -55,12 +57,16 @@ class FrozenViT(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """Class, register and patch tokens with their positions: (batch, tokens, width)."""
-        return self.vit._pos_embed(self.vit.patch_embed(self.preprocess(images).to(self.dtype)))
+        return self._memo.get("tokens", images, self._embed)
 
     def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens, and the unprompted feature by which an image picks its prompts."""
         tokens = self.embed(images)
-        return tokens, self(tokens.detach())
+        return tokens, self._memo.get("query", images, lambda _: self(tokens.detach()))
+
+    def hold(self, images: Tensor | None) -> None:
+        """Compute this very batch's tokens and query at most once, until the next call."""
+        self._memo.hold(images)
 
     def patches(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.vit.num_prefix_tokens :]
@@ -112,6 +118,9 @@ class FrozenViT(nn.Module):
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__dict__, memo))
         return clone
+
+    def _embed(self, images: Tensor) -> Tensor:
+        return self.vit._pos_embed(self.vit.patch_embed(self.preprocess(images).to(self.dtype)))
 
     def _join(self, tokens: Tensor, prompts: Tensor | None) -> Tensor:
         if prompts is not None:

@@ -9,12 +9,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 
-def check_offline(experience: Any) -> None:
-    if isinstance(experience, OnlineCLExperience):
-        raise ValueError(
-            "Online streams are not supported: each sub-experience would count as a whole task. "
-            "For a single pass, train on the unsplit stream with train_epochs=1."
-        )
+def is_online(experience: Any) -> bool:
+    """Whether this is a piece of a stream, whose start and end are no task boundaries."""
+    return isinstance(experience, OnlineCLExperience)
 
 
 def ordered_loader(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
@@ -47,13 +44,13 @@ def read_labels(dataset: Any, with_tasks: bool) -> set[tuple[int, int]]:
                 "scenario='task' needs task labels, and this stream has none. Build it with "
                 "nc_benchmark(task_labels=True) or task_incremental_benchmark."
             )
-        return _whole_number(item[1]), _whole_number(item[-1]) if with_tasks else 0
+        return whole_number(item[1]), whole_number(item[-1]) if with_tasks else 0
 
     labels = getattr(dataset, "targets", None)
     tasks = getattr(dataset, "targets_task_labels", None) if with_tasks else [0] * len(dataset)
     if labels is not None and tasks is not None:
         examples = {
-            (_whole_number(label), _whole_number(task)): index
+            (whole_number(label), whole_number(task)): index
             for index, (label, task) in enumerate(zip(labels, tasks, strict=True))
         }
         if all(yielded(index) == pair for pair, index in examples.items()):
@@ -61,7 +58,7 @@ def read_labels(dataset: Any, with_tasks: bool) -> set[tuple[int, int]]:
     return {yielded(index) for index in range(len(dataset))}
 
 
-def _whole_number(label: Any) -> int:
+def whole_number(label: Any) -> int:
     try:
         if int(label) == label:
             return int(label)

@@ -1,7 +1,7 @@
 """Labelled images as uint8 tensors, ready for Avalanche's benchmark builders."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -29,13 +29,11 @@ class Images(Dataset):
     def first_per_class(self, count: int | None) -> Self:
         if count is None:
             return self
-        taken: Counter[int] = Counter()
-        indices = []
-        for index, label in enumerate(self.targets):
-            taken[label] += 1
-            if taken[label] <= count:
-                indices.append(index)
-        return self._subset(indices)
+        return self._subset([i for i, place in enumerate(self._places()) if place < count])
+
+    def after_first_per_class(self, count: int) -> Self:
+        """What `first_per_class` leaves out, such as for validation."""
+        return self._subset([i for i, place in enumerate(self._places()) if place >= count])
 
     def split(self, seed: int) -> tuple[Self, Self]:
         """Training and test images, with a random fifth of each class, at least one, as test."""
@@ -45,6 +43,13 @@ class Images(Dataset):
             by_class[self.targets[index]].append(index)
         test = {i for c in by_class.values() for i in c[: max(1, round(TEST_SHARE * len(c)))]}
         return self._subset(sorted(set(range(len(self))) - test)), self._subset(sorted(test))
+
+    def _places(self) -> Iterator[int]:
+        """Each image's position within its class."""
+        taken: Counter[int] = Counter()
+        for label in self.targets:
+            yield taken[label]
+            taken[label] += 1
 
     def _subset(self, indices: list[int]) -> Self:
         items, targets = [self.items[i] for i in indices], [self.targets[i] for i in indices]

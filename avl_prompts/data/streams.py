@@ -1,6 +1,7 @@
 """Split a dataset's classes into an Avalanche benchmark."""
 
 import random
+from collections.abc import Iterable
 from typing import Any
 
 from avalanche.benchmarks import nc_benchmark
@@ -17,16 +18,26 @@ def split_benchmark(
     Labels keep their meaning in `data.class_names`. If the classes do not divide evenly, the
     first tasks get one more each.
     """
+    order = shuffled(range(len(data.class_names)), class_order_seed)
+    return split_classes(data.train, data.test, order, tasks, task_labels)
+
+
+def shuffled(classes: Iterable[int], seed: int | None) -> list[int]:
+    """Without a seed, label order."""
+    order = sorted(classes)
+    if seed is not None:
+        random.Random(seed).shuffle(order)
+    return order
+
+
+def split_classes(train: Any, test: Any, order: list[int], tasks: int, task_labels: bool) -> Any:
     check_counts(tasks=tasks)
-    order = list(range(len(data.class_names)))
     if tasks > len(order):
         raise ValueError(f"Cannot split {len(order)} classes into {tasks} tasks")
-    if class_order_seed is not None:
-        random.Random(class_order_seed).shuffle(order)
     size, extra = divmod(len(order), tasks)
     return nc_benchmark(
-        data.train,
-        data.test,
+        train,
+        test,
         tasks,
         task_labels=task_labels,
         fixed_class_order=order,

@@ -7,6 +7,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from torch import Tensor
 
+from avl_prompts.data.experiences import is_online
 from avl_prompts.evaluation.matrix import AccuracyMatrix
 
 
@@ -17,6 +18,9 @@ class PaperMetrics(PluginMetric):
     measure forgetting from a task's best earlier accuracy. Experience i of an evaluation stream
     is the test of training experience i, so a stream of another length gets neither. A figure
     that lacks an evaluation it needs is not emitted.
+
+    The pieces of a `split_online_stream` count towards the task that they were cut from. A
+    task-free stream has no forgetting, and its accuracy is that of the whole evaluation stream.
 
     `matrices` holds the accuracy matrix of each evaluation stream, by the stream's name.
     """
@@ -29,28 +33,44 @@ class PaperMetrics(PluginMetric):
         self.matrices: dict[str, AccuracyMatrix] = {}
         self._tasks: list[int] = []
         self._stream_length: int | None = None
+        self._task_free = False
+        # Each evaluation stream's (correct, count) by experience, since the last training step.
+        self._counts: dict[str, dict[int, tuple[int, int]]] = {}
         self._evaluated: set[str] = set()
         self._correct: Tensor | int = 0
         self._count = 0
 
     def result(self) -> dict[str, float]:
-        values = {}
+        values: dict[str, float | None] = {}
         for stream in sorted(self._evaluated):
-            matrix, suffix = self.matrices[stream], f"eval_phase/{stream}_stream"
-            values[f"Average_Accuracy/{suffix}"] = matrix.average_accuracy()
-            values[f"Average_Forgetting/{suffix}"] = matrix.forgetting()
+            suffix = f"eval_phase/{stream}_stream"
+            if self._task_free:
+                correct, count = map(sum, zip(*self._counts[stream].values(), strict=True))
+                values[f"Average_Accuracy/{suffix}"] = correct / count
+            else:
+                values[f"Average_Accuracy/{suffix}"] = self.matrices[stream].average_accuracy()
+                values[f"Average_Forgetting/{suffix}"] = self.matrices[stream].forgetting()
         return {name: value for name, value in values.items() if value is not None}
+
+    def accuracies(self, stream: str) -> dict[int, float]:
+        """The accuracy on each experience of `stream` evaluated since the last training step."""
+        return {i: correct / count for i, (correct, count) in self._counts.get(stream, {}).items()}
 
     def before_training_exp(self, strategy: Any) -> None:
         if strategy.clock.train_exp_counter == 0:
             self.reset()  # A metric that is reused for a new strategy starts afresh.
-        self._tasks.append(strategy.experience.current_experience)
-        self._stream_length = _stream_length(strategy.experience)
+        task = _origin_task(strategy.experience)
+        if task is None:
+            self._task_free = True
+        elif task is strategy.experience or self._tasks[-1:] != [task.current_experience]:
+            self._tasks.append(task.current_experience)
+            self._stream_length = _stream_length(task)
 
     def after_training_iteration(self, strategy: Any) -> None:
         # An evaluation part-way through an experience is no checkpoint once training goes on.
         for matrix in self.matrices.values():
             matrix.rows.pop(len(self._tasks) - 1, None)
+        self._counts, self._evaluated = {}, set()
 
     def before_eval(self, strategy: Any) -> None:
         self._evaluated = set()
@@ -64,9 +84,15 @@ class PaperMetrics(PluginMetric):
 
     def after_eval_exp(self, strategy: Any) -> None:
         experience = strategy.experience
-        lengths = {self._stream_length, _stream_length(experience)} - {None}
-        if self._tasks and self._count and len(lengths) < 2:
-            stream = experience.origin_stream.name
+        stream, length = experience.origin_stream.name, _stream_length(experience)
+        if not self._count:
+            return
+        counts = self._counts.setdefault(stream, {})
+        counts[experience.current_experience] = int(self._correct), self._count
+        if self._task_free:
+            if len(counts) == length:
+                self._evaluated.add(stream)
+        elif self._tasks and len({self._stream_length, length} - {None}) < 2:
             matrix = self.matrices.setdefault(stream, AccuracyMatrix(self._tasks))
             row = matrix.rows.setdefault(len(self._tasks) - 1, {})
             row[experience.current_experience] = int(self._correct) / self._count
@@ -75,6 +101,13 @@ class PaperMetrics(PluginMetric):
     def after_eval(self, strategy: Any) -> list[MetricValue]:
         step = strategy.clock.train_iterations
         return [MetricValue(self, name, value, step) for name, value in self.result().items()]
+
+
+def _origin_task(experience: Any) -> Any:
+    """The whole experience that this is or was cut from, or None on a task-free stream."""
+    while is_online(experience):
+        experience = experience.logging().origin_experience
+    return experience
 
 
 def _stream_length(experience: Any) -> int | None:

@@ -10,19 +10,15 @@ from avl_prompts.experiments.results import Results
 
 
 class ProgressLogger(BaseLogger):
-    """Moves one bar through each task's training steps and evaluation."""
+    """Moves one bar through each phase's training steps and evaluation."""
 
-    def __init__(self, progress: Progress, tasks: int) -> None:
+    def __init__(self, progress: Progress) -> None:
         super().__init__()
         self.progress = progress
-        self.tasks = tasks
         self.bar = progress.add_task("Starting", total=None)
 
-    def before_training_epoch(self, strategy: Any, metric_values: Any) -> None:
-        if strategy.clock.train_exp_epochs == 0:
-            steps = strategy.train_epochs * len(strategy.dataloader)
-            task = f"Task {strategy.clock.train_exp_counter + 1}/{self.tasks}"
-            self.progress.reset(self.bar, total=steps, description=task)
+    def begin(self, description: str, steps: int) -> None:
+        self.progress.reset(self.bar, total=steps, description=description)
 
     def after_training_iteration(self, strategy: Any, metric_values: Any) -> None:
         self.progress.advance(self.bar)
@@ -36,7 +32,10 @@ class ProgressLogger(BaseLogger):
 
 
 def result_table(results: Results) -> Table:
-    table = Table("Task", "Classes", "When learned", "At the end")
+    if results.settings["scenario"] == "task-free":
+        table = Table("Group", "Classes", "After its part", "At the end")
+    else:
+        table = Table("Task", "Classes", "When learned", "At the end")
     for column in table.columns[1:]:
         column.justify = "right"
     matrix = results.accuracy_matrix

@@ -3,7 +3,7 @@
 import platform
 import time
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -11,16 +11,17 @@ from avalanche.logging import TensorboardLogger
 from rich.console import Console
 from rich.progress import Progress
 
+from avl_prompts.analyses.metric import AnalysisMetric
 from avl_prompts.backbones.hardware import resolve_device
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.data.sources import load_images
-from avl_prompts.data.streams import split_benchmark
 from avl_prompts.evaluation.accuracy import PaperMetrics
 from avl_prompts.evaluation.drift import collect_features, feature_drift
-from avl_prompts.evaluation.evaluator import silent_evaluator
+from avl_prompts.evaluation.evaluator import make_evaluator
 from avl_prompts.experiments.display import ProgressLogger
 from avl_prompts.experiments.presets import build_strategy, prompt_settings, with_defaults
 from avl_prompts.experiments.results import OutputFolder, Results
+from avl_prompts.experiments.scenarios import Plan, make_plan
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.strategies.template import PromptTemplate
 
@@ -41,29 +42,27 @@ def run(settings: RunSettings, console: Console) -> Results:
             seed=settings.seed,
         )
         settings = with_defaults(settings, len(data.class_names))
-        assert settings.tasks is not None
-        benchmark = split_benchmark(
-            data,
-            settings.tasks,
-            task_labels=settings.scenario == "task",
-            class_order_seed=settings.class_order_seed,
-        )
-        strategy = build_strategy(settings, vit, len(data.class_names), silent_evaluator())
+        plan = make_plan(settings, data)
+        settings = replace(settings, batch_size=plan.batch_size)
+        analyses = [AnalysisMetric(plan.test_stream)] if settings.analyses else []
+        evaluator = make_evaluator(*analyses, loggers=[])
+        strategy = build_strategy(settings, vit, len(data.class_names), evaluator)
         del vit  # The strategy has its own copy.
     resolved = _resolved(settings, strategy)
     console.print(
         f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
-        f"{settings.tasks} task(s), on {resolved['device']} in {resolved['precision']}"
+        f"{settings.tasks} {plan.phase_name}(s), "
+        f"on {resolved['device']} in {resolved['precision']}"
     )
     with folder.replacing_events(), Progress(console=console, transient=True) as progress:
-        tensorboard = TensorboardLogger(folder.tensorboard)
-        strategy.evaluator.loggers = [tensorboard, ProgressLogger(progress, settings.tasks)]
+        tensorboard, bar = TensorboardLogger(folder.tensorboard), ProgressLogger(progress)
+        strategy.evaluator.loggers = [tensorboard, bar]
         with closing(tensorboard.writer):
-            measured = _train_and_evaluate(strategy, benchmark, settings.workers, console)
+            measured = _train_and_evaluate(strategy, plan, settings.workers, bar)
         results = Results(
             **measured,
             classes=data.class_names,
-            task_classes=[sorted(e.classes_in_this_experience) for e in benchmark.train_stream],
+            task_classes=[sorted(e.classes_in_this_experience) for e in plan.test_stream],
             hardware=_hardware(strategy.device),
             settings=resolved,
         )
@@ -72,29 +71,32 @@ def run(settings: RunSettings, console: Console) -> Results:
 
 
 def _train_and_evaluate(
-    strategy: PromptTemplate, benchmark: Any, workers: int, console: Console
+    strategy: PromptTemplate, plan: Plan, workers: int, bar: ProgressLogger
 ) -> dict[str, Any]:
-    metrics = next(m for m in strategy.evaluator.metrics if isinstance(m, PaperMetrics))
-    tasks = range(len(benchmark.train_stream))
+    paper = next(m for m in strategy.evaluator.metrics if isinstance(m, PaperMetrics))
+    count = len(plan.phases)
     train_seconds = eval_seconds = 0.0
-    features = []
-    for task in tasks:
+    features, matrix = [], []
+    for number, phase in enumerate(plan.phases, start=1):
+        name = f"{plan.phase_name} {number}/{count}"
+        bar.begin(name.capitalize(), phase.steps)
         start = time.perf_counter()
-        strategy.train(benchmark.train_stream[task], num_workers=workers)
+        strategy.train(phase.train, num_workers=workers)
         trained = time.perf_counter()
-        strategy.eval(benchmark.test_stream[: task + 1], num_workers=workers)
+        metrics = strategy.eval(phase.test, num_workers=workers)
         train_seconds += trained - start
         eval_seconds += time.perf_counter() - trained
-        matrix = metrics.matrices["test"]
-        average = _percent(matrix.average_accuracy())
-        console.print(f"After task {task + 1}/{len(tasks)}: average accuracy {average:.2f}")
-        if len(tasks) > 1 and task in (tasks[0], tasks[-1]):
-            features.append(collect_features(strategy, benchmark.test_stream[0]))
+        accuracies = paper.accuracies("test")
+        matrix.append([_percent(accuracies.get(task)) for task in range(count)])
+        average = _percent(metrics["Average_Accuracy/eval_phase/test_stream"])
+        bar.progress.console.print(f"After {name}: average accuracy {average:.2f}")
+        if count > 1 and number in (1, count):
+            features.append(collect_features(strategy, plan.test_stream[0]))
     return {
         "average_accuracy": average,
-        "forgetting": _percent(matrix.forgetting()),
+        "forgetting": _percent(metrics.get("Average_Forgetting/eval_phase/test_stream")),
         "feature_drift": feature_drift(*features) if features else None,
-        "accuracy_matrix": [[_percent(matrix.rows[j].get(i)) for i in tasks] for j in tasks],
+        "accuracy_matrix": matrix,
         "train_seconds": train_seconds,
         "eval_seconds": eval_seconds,
     }
@@ -107,6 +109,7 @@ def _resolved(settings: RunSettings, strategy: PromptTemplate) -> dict[str, Any]
         "device": str(strategy.device),
         "precision": "bf16" if backbone.dtype == torch.bfloat16 else "fp32",
         "projection": asdict(settings.projection) if settings.projects else None,
+        "contrast": asdict(settings.contrast) if settings.contrasts else None,
         "prompts": prompt_settings(settings),
         "optimizer": type(strategy.optimizer).__name__,
         "max_grad_norm": strategy.max_grad_norm,

@@ -6,9 +6,10 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from avl_prompts.checks import check_counts, check_fractions, check_positive
+from avl_prompts.checks import check_counts, check_fractions, check_non_negative, check_positive
 
-Method = Literal["l2p", "l2p-pgp", "dualprompt", "dualprompt-pgp", "single"]
+Method = Literal["l2p", "l2p-pgp", "dualprompt", "dualprompt-pgp", "single", "contrastive"]
+Loss = Literal["simsiam", "infonce", "barlow", "vicreg", "podnet", "vid", "afc"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,21 @@ class ProjectionSettings:
 
 
 @dataclass(frozen=True)
+class ContrastSettings:
+    """The prompt contrast, for the method contrastive."""
+
+    weight: float | None = None
+    """The weight of the loss through the current projector. Unset: 0.5, task-free 1."""
+    previous_weight: float | None = None
+    """The weight of the loss through the previous projector. Unset: 0.5, task-free 1."""
+    loss: Loss = "simsiam"
+    """The paper's loss, or one of its ablations."""
+
+    def __post_init__(self) -> None:
+        check_non_negative(weight=self.weight or 0, previous_weight=self.previous_weight or 0)
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """Train one method through a stream of tasks, and evaluate it after each."""
 
@@ -40,10 +56,12 @@ class RunSettings:
     """digits, cifar100, or a folder of class folders."""
     out: Path
     """The folder for results.json and the TensorBoard events."""
-    scenario: Literal["class", "task"] = "class"
-    """Class-incremental, or task-incremental, where test images come with their task."""
+    scenario: Literal["class", "task", "online", "task-free"] = "class"
+    """class: class-incremental. task: test images come with their task. online: one pass over the
+    tasks, with no boundaries given. task-free: classes fade in and out on a Gaussian schedule."""
     tasks: int | None = None
-    """The number of tasks. Unset: 10, or as many as leaves two classes in each."""
+    """The number of tasks. Unset: 10, or as many as leaves two classes in each. In a task-free
+    run, the number of evaluations, and of groups of classes that each reports."""
     class_order_seed: int | None = None
     """Shuffle the classes with this seed. Unset: label order."""
     train_per_class: int | None = None
@@ -54,8 +72,8 @@ class RunSettings:
     """The name of a pretrained timm ViT."""
     image_size: int | None = None
     """The side that images are resized to. Unset: the backbone's own."""
-    epochs: int | None = None
-    """Epochs per task. Unset: the paper's."""
+    epochs: float | None = None
+    """Epochs per task, or a task-free stream's length in training sets. Unset: the paper's."""
     batch_size: int | None = None
     """Images per training step. Unset: the paper's."""
     lr: float | None = None
@@ -67,8 +85,15 @@ class RunSettings:
     test_crop: float = 1.0
     """The central fraction of each side that test images keep. The papers use 0.875."""
     projection: ProjectionSettings = field(default_factory=ProjectionSettings)
+    contrast: ContrastSettings = field(default_factory=ContrastSettings)
+    consolidate_every: int | None = None
+    """Online and task-free: the updates between a plugin's consolidations. Unset: the plugin's."""
+    recent_batches: int | None = None
+    """Online and task-free: the loss covers so many minibatches' classes. Unset: the strategy's."""
+    analyses: bool = False
+    """Write figures of the feature space and of prompt selection to TensorBoard."""
     seed: int = 0
-    """Seeds the prompts, batches and crops, and the split of a folder without test images."""
+    """Seeds prompts, streams, batches and crops, and the split of a folder without test images."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto is CUDA where there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -86,15 +111,45 @@ class RunSettings:
             train_per_class=self.train_per_class,
             test_per_class=self.test_per_class,
             image_size=self.image_size,
-            epochs=self.epochs,
             batch_size=self.batch_size,
+            consolidate_every=self.consolidate_every,
+            recent_batches=self.recent_batches,
         )
-        check_positive(lr=self.lr)
+        check_positive(lr=self.lr, epochs=self.epochs)
         check_fractions(min_crop_area=self.min_crop_area, test_crop=self.test_crop)
         if self.workers < 0 or not 0 <= self.seed < 2**63:
             raise ValueError("workers and seed must be at least 0, and seed below 2**63")
         if not self.projects and self.projection != ProjectionSettings():
             raise ValueError(f"The method {self.method} has no projection to set")
+        if not self.contrasts and self.contrast != ContrastSettings():
+            raise ValueError(f"The method {self.method} has no contrast to set")
+        self._check_scenario()
+
+    def _check_scenario(self) -> None:
+        if not self.streams and (self.consolidate_every or self.recent_batches):
+            raise ValueError(
+                "--consolidate-every and --recent-batches are for online and task-free runs"
+            )
+        if self.consolidate_every and not (self.projects or self.contrasts):
+            raise ValueError(f"The method {self.method} has nothing to consolidate")
+        if self.streams and self.method.startswith("dualprompt"):
+            raise ValueError(
+                f"DualPrompt needs task boundaries, which --scenario {self.scenario} does not "
+                "give. For a single pass, use --scenario class --epochs 1."
+            )
+        if self.scenario != "task-free" and (self.epochs or 0) % 1:
+            raise ValueError(f"epochs must be a whole number of at least 1, got {self.epochs}")
+        if self.scenario == "online" and self.epochs not in (None, 1):
+            raise ValueError("--scenario online is a single pass: leave out --epochs")
+
+    @property
+    def streams(self) -> bool:
+        """Whether the strategy gets no task boundaries."""
+        return self.scenario in ("online", "task-free")
+
+    @property
+    def contrasts(self) -> bool:
+        return self.method == "contrastive"
 
     @property
     def projects(self) -> bool:

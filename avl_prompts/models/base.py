@@ -19,6 +19,9 @@ class PromptModel(nn.Module, ABC):
     that belong to training live in `training_features` alone.
     """
 
+    needs_boundaries: str | None = None
+    """What keeps the model from learning on online streams, named as a user would know it."""
+
     def __init__(self, backbone: FrozenViT, num_classes: int) -> None:
         super().__init__()
         check_counts(num_classes=num_classes)
@@ -44,7 +47,7 @@ class PromptModel(nn.Module, ABC):
         return self.features(x), 0.0
 
     def begin_experience(self) -> None:
-        """Called once before the first step of each experience."""
+        """Called once before the first step of each experience, and never on online streams."""
 
     @abstractmethod
     def prompt_parameters(self) -> Iterator[Prompt]: ...

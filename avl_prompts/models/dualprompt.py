@@ -25,6 +25,8 @@ class Expert(nn.Module):
 class DualPromptModel(PromptModel):
     """Starts with `num_experts` experts, and adds one whenever an experience finds none left."""
 
+    needs_boundaries = "DualPrompt"
+
     def __init__(
         self,
         backbone: FrozenViT,
@@ -64,8 +66,7 @@ class DualPromptModel(PromptModel):
 
     def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
         tokens, queries = self.backbone.embed_and_query(x)
-        experts = self._active_experts()
-        chosen = cosine_distances(queries, torch.stack([e.key for e in experts])).argmin(dim=1)
+        experts, chosen = self._active_experts(), self._nearest(queries)
         if experience is not None:
             chosen = torch.where(experience >= 0, experience, chosen)
         prefixes = self.general()
@@ -74,6 +75,11 @@ class DualPromptModel(PromptModel):
             keys, values = zip(*(candidate[layer] for candidate in candidates), strict=True)
             prefixes[layer] = Prefix(torch.stack(keys)[chosen], torch.stack(values)[chosen])
         return self.backbone(tokens, prefixes=prefixes)
+
+    def selection(self, x: Tensor) -> Tensor:
+        """Whether each image picks each of the experts trained so far."""
+        chosen = self._nearest(self.backbone.embed_and_query(x)[1])
+        return chosen[:, None] == torch.arange(len(self._active_experts()), device=chosen.device)
 
     def training_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens, queries = self.backbone.embed_and_query(x)
@@ -98,6 +104,10 @@ class DualPromptModel(PromptModel):
 
     def _active_experts(self) -> list[Expert]:
         return list(self.experts)[: max(self.experts_used, 1)]
+
+    def _nearest(self, queries: Tensor) -> Tensor:
+        keys = torch.stack([expert.key for expert in self._active_experts()])
+        return cosine_distances(queries, keys).argmin(dim=1)
 
     def _current_prefixes(self) -> dict[int, Prefix]:
         return self.general() | self._active_experts()[-1].prompt()

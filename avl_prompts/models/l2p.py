@@ -26,12 +26,17 @@ class L2PModel(PromptModel):
         super().__init__(backbone, num_classes)
         check_non_negative(key_loss_weight=key_loss_weight)
         self.key_loss_weight = key_loss_weight
+        self.needs_boundaries = "L2P with diversify=True" if diversify else None
         self.pool = PromptPool(backbone.width, pool_size, top_k, prompt_length, diversify)
 
     def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
         tokens, queries = self.backbone.embed_and_query(x)
         prompts, _ = self.pool(queries)
         return self.backbone.pool_prompts(tokens, prompts)
+
+    def selection(self, x: Tensor) -> Tensor:
+        """Whether each image picks each prompt of the pool."""
+        return self.pool.selection(self.backbone.embed_and_query(x)[1])
 
     def training_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens, queries = self.backbone.embed_and_query(x)

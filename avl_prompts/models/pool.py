@@ -34,6 +34,11 @@ class PromptPool(nn.Module):
     def begin_experience(self) -> None:
         self.earlier_uses.copy_(self.uses)
 
+    def selection(self, queries: Tensor) -> Tensor:
+        distances = cosine_distances(queries, self.keys)
+        chosen = distances.topk(self.top_k, largest=False).indices
+        return torch.zeros_like(distances, dtype=torch.bool).scatter(1, chosen, True)
+
     def forward(self, queries: Tensor, learning: bool = False) -> tuple[Tensor, Tensor]:
         """Each image's tokens (batch, top_k * length, width), and its summed key distance."""
         distances = cosine_distances(queries, self.keys)
@@ -41,7 +46,7 @@ class PromptPool(nn.Module):
         if learning and self.diversify:
             cost = cost * (self.earlier_uses + 1)  # The 1 keeps unused keys ranked by distance.
         chosen = cost.topk(self.top_k, largest=False).indices
-        if learning:
+        if learning and self.training:  # A plugin's pass in evaluation mode is no use.
             self.uses.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
         # Unlike indexing, an embedding lookup sums its gradient in a fixed order.
         tokens = F.embedding(chosen, self.prompts.flatten(1))

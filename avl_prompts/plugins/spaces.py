@@ -1,12 +1,12 @@
 """Read a `Prompted` model's parameters and activations as rows of their spaces."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from avl_prompts.plugins.subspace import gram_matrix
+from avl_prompts.probing import evaluating
 from avl_prompts.protocol import Prompt, Prompted, PromptKind
 
 
@@ -50,32 +50,32 @@ def from_rows(rows: Tensor, prompt: Prompt) -> Tensor:
     return rows.mT if prompt.kind == "prefix_values" else rows.view(prompt.parameter.shape)
 
 
-@torch.no_grad()
-def collect_grams(
-    model: nn.Module, batches: Iterable[Tensor], spaces: Mapping[str, Prompt]
-) -> dict[str, list[Tensor]]:
-    """For each space, the Gram matrix of each of its sources, summed over the batches."""
-    assert isinstance(model, Prompted)
-    grams: dict[str, dict[int, Tensor]] = {space: {} for space in spaces}
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        for x in batches:
-            sources: Counter[str] = Counter()
+class GramSums:
+    """For each space, the Gram matrix of each of its sources, summed over batches."""
+
+    def __init__(self, spaces: Mapping[str, Prompt]) -> None:
+        self.spaces = spaces
+        self._grams: dict[str, dict[int, Tensor]] = {space: {} for space in spaces}
+
+    def add(self, model: nn.Module, x: Tensor) -> None:
+        """Reads nothing from the device."""
+        assert isinstance(model, Prompted)
+        sources: Counter[str] = Counter()
+        with evaluating(model):
             for space, activations in model.prompt_activations(x):
-                if space in spaces:
-                    gram = gram_matrix(_activation_rows(activations, spaces[space]))
-                    grams[space][sources[space]] = gram + grams[space].get(sources[space], 0)
+                if space in self.spaces:
+                    gram = gram_matrix(_activation_rows(activations, self.spaces[space]))
+                    grams = self._grams[space]
+                    grams[sources[space]] = gram + grams.get(sources[space], 0)
                     sources[space] += 1
-    finally:
-        for module, training in modes:
-            module.training = training
-    for space, found in grams.items():
-        if not found:
-            raise ValueError(f"prompt_activations() yields nothing for the space {space!r}")
-        if not all(gram.isfinite().all() for gram in found.values()):
-            raise FloatingPointError(f"The activations of space {space!r} are not finite")
-    return {space: list(found.values()) for space, found in grams.items()}
+        if missing := [space for space in self.spaces if space not in sources]:
+            raise ValueError(f"prompt_activations() yields nothing for the space {missing[0]!r}")
+
+    def result(self) -> dict[str, list[Tensor]]:
+        for space, found in self._grams.items():
+            if not all(gram.isfinite().all() for gram in found.values()):
+                raise FloatingPointError(f"The activations of space {space!r} are not finite")
+        return {space: list(found.values()) for space, found in self._grams.items() if found}
 
 
 def _activation_rows(activations: Tensor, prompt: Prompt) -> Tensor:

@@ -7,22 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avl_prompts.checks import check_choice
-from avl_prompts.data.experiences import check_offline, read_labels
+from avl_prompts.checks import check_choice, check_counts
+from avl_prompts.data.experiences import read_labels, whole_number
 
 Scenario = Literal["class", "task"]
 Labels = set[tuple[int, int]]
+_NEVER = -(2**62)
 
 
 class SeenClasses:
     """The classes and tasks met so far, with masks on the device so that steps read nothing."""
 
-    def __init__(self, num_classes: int, scenario: Scenario, device: torch.device) -> None:
+    def __init__(
+        self, num_classes: int, scenario: Scenario, recent_batches: int, device: torch.device
+    ) -> None:
         check_choice("scenario", scenario, get_args(Scenario))
+        check_counts(recent_batches=recent_batches)
         self.num_classes = num_classes
         self.scenario = scenario
+        self.recent_batches = recent_batches
         self.device = device
         self.history: list[Labels] = []  # The (class, task) pairs of each experience.
+        self._batches = 0  # Of online streams. `_last_batch` has each class's latest.
+        self._last_batch = torch.full((num_classes,), _NEVER, device=device)
         self._update_masks()
 
     def check_evaluation(self, experiences: Iterable[Any]) -> None:
@@ -35,7 +42,6 @@ class SeenClasses:
         known = set().union(*self.history)
         found = []
         for experience in experiences:
-            check_offline(experience)
             labels = self._read(experience, known)
             if self.scenario == "task":
                 _check_new_task_for_new_classes(known, labels)
@@ -47,13 +53,36 @@ class SeenClasses:
         self.history.append(labels)
         self._update_masks()
 
+    def check_batch(self, labels: Tensor) -> None:
+        """Check an online minibatch's labels, while they are still on the host."""
+        self._check_range("A minibatch", {whole_number(label) for label in labels.tolist()})
+
+    def add_batch(self, labels: Tensor) -> None:
+        """Without boundaries, the classes of the latest minibatches stand for the task's."""
+        self._batches += 1
+        self._last_batch.index_fill_(0, labels, self._batches)
+        # Reach further back for a class's rival if need be. The very first has all as rivals.
+        runner_up = self._last_batch.topk(min(2, self.num_classes)).values[-1]
+        since = runner_up.clamp(max=self._batches - self.recent_batches + 1)
+        self._current = self._last_batch >= since
+
     def experience_of(self, tasks: Tensor) -> Tensor:
         """For each task label, the latest experience that taught it, or -1."""
         return self._experiences[self._rows(tasks)]
 
+    def teachers(self) -> Tensor:
+        """For each class, the latest experience that taught it, or -1."""
+        latest = {label: i for i, labels in enumerate(self.history) for label, _ in labels}
+        return torch.tensor([latest.get(c, -1) for c in range(self.num_classes)]).to(self.device)
+
     def evaluation_mask(self, tasks: Tensor | None) -> Tensor:
         """The classes of each given task. Without a known task, all classes seen."""
-        return self._masks[0] if tasks is None else self._masks[self._rows(tasks)]
+        if tasks is not None:
+            return self._masks[self._rows(tasks)]
+        if not self._batches:
+            return self._masks[0]
+        streamed = self._last_batch != _NEVER
+        return streamed | self._masks[0] if self.history else streamed
 
     def training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy over the current experience's classes and any replayed labels."""
@@ -66,14 +95,17 @@ class SeenClasses:
         if len(experience.dataset) == 0:
             raise ValueError(f"{name} is empty")
         labels = read_labels(experience.dataset, with_tasks=self.scenario == "task")
-        if bad := sorted({label for label, _ in labels if not 0 <= label < self.num_classes}):
-            raise ValueError(
-                f"{name} has the labels {bad}, but num_classes={self.num_classes} allows "
-                f"0 to {self.num_classes - 1}"
-            )
+        self._check_range(name, {label for label, _ in labels})
         if self.scenario == "task":
             _check_one_task_per_label(known | labels)
         return labels
+
+    def _check_range(self, holder: str, labels: set[int]) -> None:
+        if bad := sorted(label for label in labels if not 0 <= label < self.num_classes):
+            raise ValueError(
+                f"{holder} has the labels {bad}, but num_classes={self.num_classes} allows "
+                f"0 to {self.num_classes - 1}"
+            )
 
     def _rows(self, tasks: Tensor) -> Tensor:
         """Rows of the tables: 0 for an unknown task, then one per known task."""

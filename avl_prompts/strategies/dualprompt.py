@@ -15,6 +15,8 @@ class DualPrompt(PromptTemplate):
     at the start, and more as they are needed. `PromptTemplate` describes the other keywords.
     """
 
+    default_epochs = 20
+
     def __init__(
         self,
         *,
@@ -27,7 +29,6 @@ class DualPrompt(PromptTemplate):
         key_loss_weight: float = 1.0,
         lr: float = 0.0028125,
         train_mb_size: int = 24,
-        train_epochs: int = 20,
         **options: Unpack[TemplateOptions],
     ) -> None:
         super().__init__(
@@ -43,6 +44,5 @@ class DualPrompt(PromptTemplate):
             ),
             lr=lr,
             train_mb_size=train_mb_size,
-            train_epochs=train_epochs,
             **options,
         )

@@ -15,6 +15,8 @@ class L2P(PromptTemplate):
     `PromptTemplate` describes the other keywords.
     """
 
+    default_epochs = 5
+
     def __init__(
         self,
         *,
@@ -26,7 +28,6 @@ class L2P(PromptTemplate):
         diversify: bool = False,
         lr: float = 0.001875,
         train_mb_size: int = 16,
-        train_epochs: int = 5,
         **options: Unpack[TemplateOptions],
     ) -> None:
         super().__init__(
@@ -41,6 +42,5 @@ class L2P(PromptTemplate):
             ),
             lr=lr,
             train_mb_size=train_mb_size,
-            train_epochs=train_epochs,
             **options,
         )

@@ -15,6 +15,8 @@ class SinglePrompt(PromptTemplate):
     defaults are DualPrompt's. `PromptTemplate` describes the other keywords.
     """
 
+    default_epochs = 20
+
     def __init__(
         self,
         *,
@@ -23,7 +25,6 @@ class SinglePrompt(PromptTemplate):
         lengths: int | Sequence[int] = (5, 5, 20, 20, 20),
         lr: float = 0.0028125,
         train_mb_size: int = 24,
-        train_epochs: int = 20,
         **options: Unpack[TemplateOptions],
     ) -> None:
         if not isinstance(lengths, Sequence):
@@ -41,6 +42,5 @@ class SinglePrompt(PromptTemplate):
             ),
             lr=lr,
             train_mb_size=train_mb_size,
-            train_epochs=train_epochs,
             **options,
         )

@@ -1,10 +1,12 @@
 """The Avalanche template that all prompt strategies share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, Literal, TypedDict
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
+from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -14,11 +16,13 @@ from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
 from avl_prompts.checks import check_counts, check_positive
 from avl_prompts.data.augment import CropAndFlip
-from avl_prompts.data.experiences import ordered_loader
+from avl_prompts.data.experiences import is_online, ordered_loader
 from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
 from avl_prompts.models.base import PromptModel
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
 from avl_prompts.strategies.guards import FiniteGuard, check_keywords
+from avl_prompts.strategies.periodic import StreamPeriodicEval
+from avl_prompts.strategies.resting import resting_rows
 
 _PAPERS_AUGMENT = CropAndFlip()
 
@@ -29,7 +33,9 @@ class TemplateOptions(TypedDict, total=False):
     backbone: str | nn.Module
     image_size: int | None
     precision: Precision
+    train_epochs: int | None
     scenario: Scenario
+    recent_batches: int
     augment: Augment | None
     test_crop: float
     optimizer: Callable[..., Optimizer]
@@ -48,12 +54,14 @@ class PromptTemplate(SupervisedTemplate):
     Keywords not listed here are Avalanche's.
 
     Args:
+        train_epochs: By default `default_epochs`, and one pass on an online stream.
         backbone: A timm ViT, which is copied, or the name of a pretrained one.
         image_size: The side that images are resized to. By default the backbone's own.
         precision: The format of the frozen weights. "auto" is bf16 where the hardware has it.
             Prompts, head and optimizer are always fp32.
         scenario: "class" ranks all classes seen so far, and never reads a task label. "task"
             ranks the classes of each test image's task.
+        recent_batches: On an online stream, the loss covers the classes of so many minibatches.
         augment: What is done to uint8 training batches, on the device. None turns it off.
         test_crop: The central fraction of each side that unaugmented uint8 images keep.
         optimizer: Called as `optimizer(parameters, lr=lr)`.
@@ -64,6 +72,7 @@ class PromptTemplate(SupervisedTemplate):
 
     model: PromptModel
     mb_output: Tensor
+    default_epochs = 1
 
     def __init__(
         self,
@@ -71,11 +80,12 @@ class PromptTemplate(SupervisedTemplate):
         build_model: Callable[[FrozenViT], PromptModel],
         lr: float,
         train_mb_size: int,
-        train_epochs: int,
+        train_epochs: int | None = None,
         backbone: str | nn.Module = DEFAULT_BACKBONE,
         image_size: int | None = None,
         precision: Precision = "auto",
         scenario: Scenario = "class",
+        recent_batches: int = 5,
         augment: Augment | None = _PAPERS_AUGMENT,
         test_crop: float = 1.0,
         optimizer: Callable[..., Optimizer] = torch.optim.Adam,
@@ -100,7 +110,8 @@ class PromptTemplate(SupervisedTemplate):
         dtype = resolve_dtype(precision, device)
         frozen = FrozenViT(backbone, image_size=image_size, dtype=dtype, test_crop=test_crop)
         model = build_model(frozen).to(device)
-        self.classes = SeenClasses(model.head.out_features, scenario, device)
+        self.classes = SeenClasses(model.head.out_features, scenario, recent_batches, device)
+        self.online = False  # Whether the latest call of `train` was given an online stream.
         self.augment = augment
         self.max_grad_norm = max_grad_norm
         self._guard = FiniteGuard(device)
@@ -120,12 +131,34 @@ class PromptTemplate(SupervisedTemplate):
             eval_every=eval_every,
             peval_mode=peval_mode,
         )
+        periodic = StreamPeriodicEval(eval_every, peval_mode)
+        self.plugins[:] = [periodic if type(p) is PeriodicEval else p for p in self.plugins]
+
+    @property
+    def train_epochs(self) -> int:
+        if self._train_epochs is None:
+            return 1 if self.online else self.default_epochs
+        return self._train_epochs
+
+    @train_epochs.setter
+    def train_epochs(self, epochs: int | None) -> None:
+        self._train_epochs = epochs
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
-        """Check all the experiences, then train on each. Returns the metrics of this call."""
+        """Check the experiences, then train on each. Returns the metrics of this call.
+
+        An online stream is read once, and each sub-experience is checked when its turn comes.
+        """
         check_keywords(kwargs, self.plugins)
-        experiences = _as_list(experiences)
-        self._labels = self.classes.check_training(experiences)
+        remaining = iter(_as_iterable(experiences))
+        first = list(islice(remaining, 1))
+        self.online = any(map(is_online, first))
+        experiences = self._of_one_kind(chain(first, remaining))
+        if not self.online:
+            experiences = list(experiences)
+            self._labels = self.classes.check_training(experiences)
+        else:
+            eval_streams = self._check_online(eval_streams)
         with new_metrics(self.evaluator) as metrics:
             super().train(experiences, eval_streams, **kwargs)
         return metrics
@@ -133,7 +166,7 @@ class PromptTemplate(SupervisedTemplate):
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
         """Evaluate on an experience or a stream. Returns the metrics of this call."""
         check_keywords(kwargs, self.plugins)
-        experiences = _as_list(exp_list)
+        experiences = list(_as_iterable(exp_list))
         self.classes.check_evaluation(experiences)
         with new_metrics(self.evaluator) as metrics:
             super().eval(experiences, **kwargs)
@@ -158,9 +191,14 @@ class PromptTemplate(SupervisedTemplate):
         options = self._loader_options(**kwargs)
         self.dataloader = ordered_loader(self.adapted_dataset, self.eval_mb_size, **options)
 
-    def check_model_and_optimizer(self, reset_optimizer_state: bool = True, **kwargs: Any) -> None:
-        self.classes.add(self._labels.pop(0))
-        self.model.begin_experience()
+    def check_model_and_optimizer(
+        self, reset_optimizer_state: bool | None = None, **kwargs: Any
+    ) -> None:
+        if reset_optimizer_state is None:
+            reset_optimizer_state = not self.online
+        if not self.online:
+            self.classes.add(self._labels.pop(0))
+            self.model.begin_experience()
         known = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
         added = [p for p in self.model.parameters() if id(p) not in known and p.requires_grad]
         self.optimizer.param_groups[0]["params"].extend(added)
@@ -195,21 +233,53 @@ class PromptTemplate(SupervisedTemplate):
     def optimizer_step(self) -> None:
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._guard.clip_and_record(self.loss, parameters, self.max_grad_norm)
-        super().optimizer_step()
+        with resting_rows(self.optimizer, self.model.head.parameters() if self.online else ()):
+            super().optimizer_step()
 
     def training_epoch(self, **kwargs: Any) -> None:
-        super().training_epoch(**kwargs)
+        try:
+            super().training_epoch(**kwargs)
+        finally:
+            self.model.backbone.hold(None)
         self._guard.check(self.model)
 
     def eval_epoch(self, **kwargs: Any) -> None:
         super().eval_epoch(**kwargs)
         self._guard.check(self.model)
 
+    def _before_forward(self, **kwargs: Any) -> None:
+        super()._before_forward(**kwargs)
+        self.model.backbone.hold(self.mb_x)  # A plugin's own pass then repeats no query.
+
     def _unpack_minibatch(self) -> None:
+        streaming = self.online and self.is_training
+        if streaming:
+            self.classes.check_batch(self.mb_y)
         super()._unpack_minibatch()
         augment = self.augment if self.is_training else None
         self.mbatch[0] = self.model.backbone.preprocess(self.mbatch[0], augment)
         self.mbatch[1] = self.mbatch[1].long()
+        if streaming:
+            self.classes.add_batch(self.mb_y)
+
+    def _check_online(self, eval_streams: Any) -> Any:
+        if self.model.needs_boundaries or self.classes.scenario == "task":
+            culprit = self.model.needs_boundaries or "scenario='task'"
+            raise ValueError(
+                f"{culprit} needs task boundaries, so it cannot learn from an online or task-free "
+                "stream. For a single pass, train on the unsplit tasks with train_epochs=1."
+            )
+        if eval_streams is None and self.eval_every >= 0:
+            raise ValueError("On an online stream, eval_every needs train(..., eval_streams=[...])")
+        return eval_streams or []  # Avalanche's default would read the whole stream in advance.
+
+    def _of_one_kind(self, experiences: Iterable[Any]) -> Iterator[Any]:
+        for experience in experiences:
+            if is_online(experience) != self.online:
+                raise ValueError("Pass whole tasks and online streams in separate calls of train")
+            if self.online and len(experience.dataset) == 0:
+                raise ValueError("A sub-experience of the online stream is empty")
+            yield experience
 
     def _loader_options(
         self,
@@ -225,5 +295,5 @@ class PromptTemplate(SupervisedTemplate):
         }
 
 
-def _as_list(experiences: Any) -> list[Any]:
-    return list(experiences) if isinstance(experiences, Iterable) else [experiences]
+def _as_iterable(experiences: Any) -> Iterable[Any]:
+    return experiences if isinstance(experiences, Iterable) else [experiences]

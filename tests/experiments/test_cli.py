@@ -12,7 +12,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.cli import main
-from avl_prompts.experiments.settings import Method
+from avl_prompts.experiments.settings import Loss, Method
+from avl_prompts.plugins.contrast import LOSSES
 
 
 @pytest.fixture
@@ -59,6 +60,47 @@ def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
     printed = capsys.readouterr().out
     assert f"{results['average_accuracy']:.2f}" in printed
     assert str(out) in printed
+
+
+@pytest.mark.parametrize("method", ["l2p-pgp", "contrastive"])
+@pytest.mark.parametrize("scenario", ["online", "task-free"])
+def test_a_run_without_boundaries(run, out, method, scenario):
+    options = ["--train-per-class", "20", "--batch-size", "4", "--consolidate-every", "10"]
+    results = run(method, "--scenario", scenario, *options)
+    events = EventAccumulator(str(out / "tensorboard")).Reload()
+    accuracy = events.Scalars("Average_Accuracy/eval_phase/test_stream")
+    assert [point.step for point in accuracy] == [10, 20, 30, 40, 50]
+    assert 100 * accuracy[-1].value == pytest.approx(results["average_accuracy"])
+    tag = "Loss_Contrast" if method == "contrastive" else "Projection_Rank/pool.keys"
+    assert [point.step for point in events.Scalars(tag)][-4:] == [20, 30, 40, 50]
+    has_forgetting = "Average_Forgetting/eval_phase/test_stream" in events.Tags()["scalars"]
+    assert has_forgetting == (results["forgetting"] is not None) == (scenario == "online")
+    missing = [row.count(None) for row in results["accuracy_matrix"]]
+    assert missing == ([4, 3, 2, 1, 0] if scenario == "online" else [0] * 5)
+    if method == "contrastive":
+        assert results["settings"]["contrast"]["weight"] == (0.5 if scenario == "online" else 1)
+
+
+@pytest.mark.parametrize("scenario", ["online", "task-free"])
+def test_dualprompt_says_that_it_needs_boundaries(run, out, scenario, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("dualprompt", "--scenario", scenario)
+    assert "DualPrompt needs task boundaries" in capsys.readouterr().err
+    assert not out.exists()
+
+
+def test_the_command_line_offers_every_loss():
+    assert set(get_args(Loss)) == set(LOSSES)
+
+
+def test_analyses_add_figures_and_change_no_result(run, out):
+    options = ["--tasks", "2", "--test-per-class", "4", "--overwrite"]
+    plain, analysed = run("contrastive", *options), run("contrastive", *options, "--analyses")
+    assert plain["feature_drift"] == analysed["feature_drift"]
+    events = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert "Analysis/Projector_Spectra" in events.Tags()["images"]
+    drift = events.Scalars("Analysis/Feature_Drift")[-1].value
+    assert drift == pytest.approx(plain["feature_drift"], rel=1e-3)
 
 
 def test_task_incremental_on_a_folder_with_workers(run, tmp_path):
@@ -129,6 +171,14 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--image-size", "20"], "multiple of the patch size"),
         (["--projection.threshold", "1.5"], "threshold must be in (0, 1]"),
         (["--projection.threshold", "0.9"], "has no projection"),
+        (["--contrast.weight", "1"], "has no contrast"),
+        (["--contrast.weight", "nan"], "weight must be a finite number"),
+        (["--epochs", "1.5"], "epochs must be a whole number"),
+        (["--scenario", "online", "--epochs", "2"], "is a single pass"),
+        (["--scenario", "online", "--consolidate-every", "2"], "nothing to consolidate"),
+        (["--recent-batches", "2"], "--recent-batches are for"),
+        (["--scenario", "task-free", "--batch-size", "100"], "does not fill an episode"),
+        (["--scenario", "task-free", "--batch-size", "4"], "too few for 5 evaluations"),
     ],
 )
 def test_bad_input_is_explained_and_writes_nothing(run, out, capsys, options, message):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from avalanche.benchmarks import benchmark_from_datasets, split_online_stream
+from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import SupervisedPlugin
 from helpers import (
@@ -94,12 +94,6 @@ def test_the_task_scenario_refuses_streams_that_it_would_get_wrong(stream, messa
     with pytest.raises(ValueError, match=message):
         strategy.train(stream())
     assert strategy.clock.train_iterations == 0
-
-
-def test_online_streams_are_refused():
-    stream = split_online_stream(colour_benchmark().train_stream, experience_size=4)
-    with pytest.raises(ValueError, match="Online streams"):
-        make(SinglePrompt).train(stream)
 
 
 def test_keywords_must_be_known_to_the_strategy_or_a_plugin():

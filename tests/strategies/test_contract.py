@@ -5,6 +5,7 @@ import torch
 from avalanche.training.plugins import EWCPlugin, LwFPlugin, ReplayPlugin
 from avalanche.training.templates import SupervisedTemplate
 from helpers import (
+    ACCURACY,
     METHODS,
     Hooks,
     colour_benchmark,
@@ -19,7 +20,6 @@ from torch.testing import assert_close
 from avl_prompts import GradientProjectionPlugin
 
 pytestmark = pytest.mark.parametrize("method", METHODS)
-ACCURACY = "Average_Accuracy/eval_phase/test_stream"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -5,13 +5,20 @@ from functools import partial
 
 import pytest
 import torch
+from avalanche.benchmarks import split_online_stream
 from avalanche.training.plugins.evaluation import default_evaluator
 from helpers import METHODS, Hooks, colour_benchmark, colour_images, make
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from avl_prompts import GradientProjectionPlugin, SinglePrompt, make_evaluator
+from avl_prompts import (
+    L2P,
+    GradientProjectionPlugin,
+    PromptContrastPlugin,
+    SinglePrompt,
+    make_evaluator,
+)
 
 
 class PythonReads(TorchFunctionMode):
@@ -38,11 +45,15 @@ class OperatorReads(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def both_plugins(**options):
+    return [GradientProjectionPlugin(**options), PromptContrastPlugin(**options)]
+
+
 def train_watched(method, watch, **options):
-    """Train two tasks, and `watch` the second's last step from its minibatch to its metrics."""
-    strategy = make(method, plugins=[GradientProjectionPlugin()], **options)
+    """Train three tasks, and `watch` the third's last step from its minibatch to its metrics."""
+    strategy = make(method, plugins=both_plugins(), **options)
     stream = colour_benchmark().train_stream
-    strategy.train(stream[0])
+    strategy.train(stream[:2])
 
     def watched(batches):
         first, last = batches
@@ -56,8 +67,8 @@ def train_watched(method, watch, **options):
             strategy.dataloader = cleanup.enter_context(closing(watched(strategy.dataloader)))
 
         strategy.plugins.insert(0, Hooks(before_training_epoch=wrap_loader))
-        strategy.train(stream[1])
-    assert strategy.clock.train_iterations == 4
+        strategy.train(stream[2])
+    assert strategy.clock.train_iterations == 6
 
 
 def reads_in_a_step(method, evaluator):
@@ -85,6 +96,38 @@ def test_a_step_makes_no_tensor_on_the_default_device(method):
     train_watched(method, lambda: torch.device("meta"))
 
 
+def train_online_watched(method, watch, **options):
+    """`watch` a step of the third stage, in which projection reads its minibatch's activations."""
+    with ExitStack() as watching:
+
+        def start(strategy):
+            if strategy.clock.train_iterations == 7:
+                watching.enter_context(watch())
+                strategy.classes.add_batch(strategy.mb_y)
+
+        hooks = Hooks(
+            before_training_iteration=start, after_training_iteration=lambda _: watching.close()
+        )
+        strategy = make(method, plugins=[*both_plugins(consolidate_every=3), hooks], **options)
+        strategy.train_mb_size = 4
+        strategy.train(split_online_stream(colour_benchmark().train_stream, 16))
+    assert strategy.clock.train_iterations == 12
+
+
+@pytest.mark.parametrize("method", [L2P, SinglePrompt])
+def test_an_online_step_reads_nothing_and_stays_on_its_device(method):
+    found = []
+
+    @contextmanager
+    def watch():
+        with PythonReads(found), OperatorReads(found):
+            yield
+
+    train_online_watched(method, watch, optimizer=partial(torch.optim.Adam, fused=True))
+    assert found == []
+    train_online_watched(method, lambda: torch.device("meta"))
+
+
 def test_the_watch_sees_the_reads_of_avalanches_evaluator():
     evaluator = default_evaluator()
     evaluator.loggers = []
@@ -104,12 +147,14 @@ def test_a_cuda_step_never_synchronises(method, precision):
             torch.cuda.set_sync_debug_mode("default")
 
     train_watched(method, watch, device="cuda", precision=precision)
+    if method in (L2P, SinglePrompt):
+        train_online_watched(method, watch, device="cuda", precision=precision)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("method", METHODS)
 def test_cuda_learns_and_agrees_with_the_cpu(method):
-    plugins, benchmark = [GradientProjectionPlugin()], colour_benchmark(task_labels=True)
+    plugins, benchmark = both_plugins(), colour_benchmark(task_labels=True)
     strategy = make(
         method, device="cuda", scenario="task", plugins=plugins, train_epochs=5, lr=0.01
     )

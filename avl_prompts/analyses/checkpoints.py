@@ -1,0 +1,65 @@
+"""A model's view of a fixed set of images, at one point in training."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.manifold import TSNE
+from torch import Tensor
+
+from avl_prompts.checks import check_counts
+from avl_prompts.data.experiences import ordered_loader
+from avl_prompts.plugins.contrast import PromptContrastPlugin
+from avl_prompts.probing import HeadInput, evaluating
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One row per image, on the CPU."""
+
+    features: Tensor
+    logits: Tensor
+    labels: Tensor
+
+
+def take_checkpoint(
+    strategy: Any, experience: Any, max_images: int = 1000, head: str = "head"
+) -> Checkpoint:
+    """For up to `max_images` evenly spaced images, which are the same at every call.
+
+    The features are what the model's submodule `head` reads.
+    """
+    check_counts(max_images=max_images)
+    size = len(experience.dataset)
+    count = min(size, max_images)
+    dataset = experience.dataset.eval().subset([i * size // count for i in range(count)])
+    batches = []
+    with evaluating(strategy.model):
+        for x, labels, *_ in ordered_loader(dataset, strategy.eval_mb_size):
+            with closing(HeadInput(strategy.model, head)) as tap:
+                logits = strategy.model(x.to(strategy.device))
+                batches.append((tap.take().float().cpu(), logits.float().cpu(), labels))
+    return Checkpoint(*map(torch.cat, zip(*batches, strict=True)))
+
+
+def contrast_outputs(plugin: PromptContrastPlugin, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The projector's outputs z and the predictor's q, on the CPU."""
+    if plugin.heads is None or not plugin.has_trained_projector:
+        raise ValueError(
+            "The plugin has no trained projector: that takes two stages, and a contrastive loss"
+        )
+    with evaluating(plugin.heads):
+        z, q = plugin.heads(features.to(plugin.heads.predictor.weight))
+    return z.cpu(), q.cpu()
+
+
+def tsne(logits: Sequence[Tensor], seed: int = 0) -> Tensor:
+    """Embed several checkpoints' logits in one plane: (checkpoints, images, 2)."""
+    points = torch.stack(list(logits)).detach().cpu().flatten(0, 1).numpy().astype(np.float64)
+    if len(points) < 2 or points.shape[1] < 2:
+        raise ValueError(f"t-SNE needs two points and two classes, got {points.shape}")
+    embedding = TSNE(perplexity=min(30, max((len(points) - 1) / 3, 1)), random_state=seed)
+    return torch.from_numpy(embedding.fit_transform(points)).view(len(logits), -1, 2)

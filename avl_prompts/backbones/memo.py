@@ -1,0 +1,26 @@
+"""What the frozen weights alone made of the batch in hand."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+class BatchMemo:
+    """Results for one tensor, known by identity. Changing it in place ends their use."""
+
+    def __init__(self) -> None:
+        self.hold(None)
+
+    def hold(self, batch: Tensor | None) -> None:
+        # An inference tensor does not count its changes, and a graph cannot be used twice.
+        usable = batch is not None and not batch.is_inference() and not batch.requires_grad
+        self._batch = batch if usable else None
+        self._version = None if self._batch is None else self._batch._version
+        self._results: dict[str, Tensor] = {}
+
+    def get(self, name: str, batch: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        if batch is not self._batch or batch._version != self._version or batch.requires_grad:
+            return compute(batch)
+        if name not in self._results:
+            self._results[name] = compute(batch)
+        return self._results[name]

@@ -1,0 +1,107 @@
+"""A task-free benchmark in which classes fade in and out."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from avalanche.benchmarks import CLScenario, OnlineCLExperience, nc_benchmark
+from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
+
+from avl_prompts.checks import check_counts, check_positive
+from avl_prompts.data.schedule import GaussianSchedule
+from avl_prompts.data.streams import shuffled, split_classes
+
+EPISODE_BATCHES = 5
+# The papers' stream: 1,000 batches of 128, from 50,000 images of 100 classes.
+PAPERS_EPOCHS = 2.56
+_PAPERS_BATCH_SIZE = 128
+_PAPERS_BATCHES_PER_CLASS = 10
+
+
+def gaussian_benchmark(
+    train: Any,
+    test: Any,
+    *,
+    epochs: float = PAPERS_EPOCHS,
+    batch_size: int | None = None,
+    sigma: float | None = None,
+    test_groups: int = 1,
+    class_order_seed: int | None = None,
+    seed: int = 0,
+) -> "GaussianBenchmark":
+    """The Gaussian class schedule over any two datasets that `nc_benchmark` takes.
+
+    Each sub-experience of the training stream is one episode: five batches drawn from the same
+    classes. Shuffling within it changes nothing, so the schedule holds for any strategy and any
+    loader option. The defaults give the papers' stream on CIFAR-100.
+
+    Args:
+        epochs: The stream's length, as a multiple of the number of training images.
+        batch_size: By default 128, or less if that leaves under ten batches per class.
+        sigma: The Gaussians' standard deviation, as a share of the stream's length. By default
+            0.05, or 1.5 times the distance between peaks if that is more, so that classes meet.
+        test_groups: The test set is cut into so many experiences, by when their classes peak.
+        class_order_seed: Shuffles the order of the peaks, which is otherwise label order.
+        seed: Fixes the episodes' classes and images.
+    """
+    check_positive(epochs=epochs, sigma=sigma)
+    check_counts(batch_size=batch_size, test_groups=test_groups)
+    if seed < 0:
+        raise ValueError(f"seed must be at least 0, got {seed}")
+    whole, tested = (nc_benchmark(d, d, 1, task_labels=False, shuffle=False) for d in (train, test))
+    if unknown := sorted(set(tested.classes_order) - set(whole.classes_order)):
+        raise ValueError(f"The test set has classes that training lacks: {unknown}")
+    order = shuffled(whole.classes_order, class_order_seed)
+    test_stream = split_classes(train, test, order, test_groups, task_labels=False).test_stream
+    dataset = whole.train_stream[0].dataset
+    images, classes = epochs * len(dataset), len(order)
+    if batch_size is None:
+        spread = round(images / (_PAPERS_BATCHES_PER_CLASS * classes))
+        batch_size = min(_PAPERS_BATCH_SIZE, max(spread, 1))
+    episodes = round(images / (EPISODE_BATCHES * batch_size))
+    if episodes < 1:
+        raise ValueError(
+            f"A stream of {images:g} images does not fill an episode of {EPISODE_BATCHES} batches "
+            f"of {batch_size}. Raise epochs or lower batch_size."
+        )
+    schedule = GaussianSchedule(classes, episodes, sigma or max(0.05, 1.5 / classes))
+    return GaussianBenchmark(dataset, test_stream, order, schedule, batch_size, seed)
+
+
+class GaussianBenchmark(CLScenario):
+    """Has `train_stream`, `test_stream`, the `batch_size` to train with, and `classes_order`."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        test_stream: Any,
+        classes_order: list[int],
+        schedule: GaussianSchedule,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self.classes_order = classes_order
+        self.schedule = schedule
+        self.batch_size = batch_size
+        self.seed = seed
+        self._dataset = dataset
+        by_class = defaultdict(list)
+        for index, label in enumerate(self._dataset.targets):
+            by_class[int(label)].append(index)
+        self._images = [by_class[label] for label in self.classes_order]
+        super().__init__([_Episodes("train", self), test_stream])
+
+    def episode(self, index: int) -> OnlineCLExperience:
+        """Made on demand from the seed and the index, so a longer stream takes no more memory."""
+        rng = np.random.default_rng([self.seed, index])
+        classes = rng.choice(self.schedule.draw(index, rng), EPISODE_BATCHES * self.batch_size)
+        indices = [self._images[c][rng.integers(len(self._images[c]))] for c in classes]
+        return OnlineCLExperience(dataset=self._dataset.subset(indices), origin_experience=None)
+
+
+class _Episodes(SequenceCLStream):
+    def _full_length(self) -> int:
+        return self.benchmark.schedule.episodes
+
+    def _make_experience(self, experience_idx: int) -> OnlineCLExperience:
+        return self.benchmark.episode(range(self._full_length())[experience_idx])

@@ -1,0 +1,158 @@
+"""The knowledge-accumulating contrastive prompt as an Avalanche plugin."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts import losses
+from avl_prompts.checks import check_choice, check_non_negative
+from avl_prompts.plugins.projector import ContrastHeads
+from avl_prompts.plugins.spaces import list_prompts
+from avl_prompts.plugins.stages import StagedPlugin
+from avl_prompts.probing import HeadInput, evaluating, find_head, run_with
+
+LOSSES: dict[str, Callable[[int], nn.Module]] = {
+    "simsiam": lambda width: losses.SimSiamLoss(),
+    "infonce": lambda width: losses.InfoNCELoss(),
+    "barlow": lambda width: losses.BarlowTwinsLoss(),
+    "vicreg": lambda width: losses.VICRegLoss(),
+    "podnet": lambda width: losses.PODNetLoss(),
+    "vid": losses.VIDLoss,
+    "afc": losses.AFCLoss,
+}
+_TERMS = ("Loss_Contrast", "Loss_Previous")
+
+
+class PromptContrastPlugin(StagedPlugin):
+    """Pull an image's features under the current prompt towards those under the previous one.
+
+    With v and v' the two features, W the projector and q = predictor(W v), the second stage adds
+    `contrast_weight * loss(q, W v')` to the loss. Later ones also add
+    `previous_weight * loss(q, W' v')`, where W' is W as the stage before left it. No gradient
+    passes through a target. After each stage the means of these terms are logged, unweighted.
+
+    Works with any strategy whose model follows `avl_prompts.protocol.Prompted`.
+
+    Args:
+        loss: A name in `LOSSES`, or a module of (prediction, target), whose parameters are
+            trained too. A `losses.Distillation` gives the single term `loss(v, v')` instead.
+        consolidate_every: The updates in a stage of an online stream. Elsewhere a stage is an
+            experience.
+        head: The name of the model's submodule that reads the pooled features.
+    """
+
+    def __init__(
+        self,
+        contrast_weight: float = 0.5,
+        previous_weight: float = 0.5,
+        *,
+        loss: str | nn.Module = "simsiam",
+        consolidate_every: int = 100,
+        head: str = "head",
+    ) -> None:
+        super().__init__(consolidate_every)
+        check_non_negative(contrast_weight=contrast_weight, previous_weight=previous_weight)
+        if not isinstance(loss, nn.Module):
+            check_choice("loss", loss, LOSSES)
+        self.contrast_weight = contrast_weight
+        self.previous_weight = previous_weight
+        self.head = head
+        self.previous_prompts: dict[str, Tensor] = {}
+        # Both are built at the first step, which tells the width of the features.
+        self.loss: nn.Module | None = None
+        self.heads: ContrastHeads | None = None
+        self._loss_choice = loss
+        self._tap: HeadInput | None = None
+        self._features: Tensor | None = None
+        self._sums: Any = 0
+        self._steps = 0
+
+    @property
+    def has_trained_projector(self) -> bool:
+        return self.heads is not None and self.consolidations >= 2
+
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        super().before_training_exp(strategy, **kwargs)
+        self._join_optimizer(strategy)  # Avalanche's strategies may have rebuilt its groups.
+
+    def begin_stage(self, strategy: Any) -> None:
+        find_head(strategy.model, self.head)
+        prompts = {id(prompt.parameter) for prompt in list_prompts(strategy.model)}
+        # Taken now rather than at the last stage's end, so that DualPrompt's new expert, which
+        # starts as a copy, stands for the previous one.
+        self.previous_prompts = {
+            name: parameter.detach().clone()
+            for name, parameter in strategy.model.named_parameters()
+            if self.consolidations and id(parameter) in prompts and parameter.requires_grad
+        }
+
+    def before_forward(self, strategy: Any, **kwargs: Any) -> None:
+        if self._tap is not None:
+            self._tap.close()  # The last forward pass raised.
+        self._tap = HeadInput(strategy.model, self.head)
+
+    def after_forward(self, strategy: Any, **kwargs: Any) -> None:
+        assert self._tap is not None
+        tap, self._tap = self._tap, None
+        self._features = tap.take()
+        if self.loss is None:
+            self._build(self._features)
+            self._join_optimizer(strategy)
+
+    def before_backward(self, strategy: Any, **kwargs: Any) -> None:
+        features, self._features = self._features, None
+        assert features is not None
+        if isinstance(self.loss, losses.Distillation) and features.requires_grad:
+            self.loss.observe(features, strategy.loss)
+        if not self.consolidations:
+            return
+        terms = self._terms(features.float(), self._previous_features(strategy).float())
+        for weight, term in zip((self.contrast_weight, self.previous_weight), terms, strict=False):
+            strategy.loss = strategy.loss + weight * term
+        self._sums = self._sums + torch.stack(terms).detach().double()
+        self._steps += 1
+
+    def consolidate(self, strategy: Any, workers: int) -> None:
+        if self._steps:
+            for name, mean in zip(_TERMS, (self._sums / self._steps).tolist(), strict=False):
+                self.log(strategy, name, mean)
+            if self.heads is not None:
+                self.heads.freeze_projector()
+        if isinstance(self.loss, losses.Distillation):
+            self.loss.consolidate()
+        self._sums, self._steps = 0, 0
+
+    def _terms(self, features: Tensor, previous: Tensor) -> list[Tensor]:
+        assert self.loss is not None
+        if self.heads is None:
+            return [self.loss(features, previous)]
+        _, prediction = self.heads(features)
+        return [self.loss(prediction, target) for target in self.heads.targets(previous)]
+
+    def _previous_features(self, strategy: Any) -> Tensor:
+        model = strategy.model
+        with closing(HeadInput(model, self.head)) as tap, evaluating(model):
+            run_with(model, self.previous_prompts, strategy.forward)
+            return tap.take()
+
+    def _build(self, features: Tensor) -> None:
+        choice, width = self._loss_choice, features.shape[1]
+        # The run's batches and crops stay the same as without the plugin.
+        with torch.random.fork_rng(devices=[]):
+            self.loss = (LOSSES[choice](width) if isinstance(choice, str) else choice).to(
+                features.device
+            )
+            if not isinstance(self.loss, losses.Distillation):
+                self.heads = ContrastHeads(width).to(features.device)
+
+    def _join_optimizer(self, strategy: Any) -> None:
+        # The first group rather than a new one, which a learning rate scheduler would not know.
+        groups = strategy.optimizer.param_groups
+        known = {id(parameter) for group in groups for parameter in group["params"]}
+        for module in (self.heads, self.loss):
+            for parameter in module.parameters() if module is not None else ():
+                if parameter.requires_grad and id(parameter) not in known:
+                    groups[0]["params"].append(parameter)

@@ -1,0 +1,73 @@
+"""Look into a model without changing it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Afterwards each submodule has its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def run_with(model: nn.Module, parameters: Mapping[str, Tensor], run: Callable[[], Any]) -> None:
+    """Call `run` while `parameters` stand in for the model's own of the same names."""
+    replacements = {f"model.{name}": value for name, value in parameters.items()}
+    torch.func.functional_call(_Runner(model), replacements, (run,))
+
+
+class _Runner(nn.Module):
+    """`functional_call` can only call a module's `forward`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Any]) -> None:
+        run()
+
+
+class HeadInput:
+    """Catches the features that the model's submodule `name` reads, until `take` or `close`."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        self._name = name
+        self._calls: list[tuple[Any, ...]] = []
+        head = find_head(model, name)
+        self._hook = head.register_forward_pre_hook(lambda _, inputs: self._calls.append(inputs))
+
+    def close(self) -> None:
+        self._hook.remove()
+
+    def take(self) -> Tensor:
+        self.close()
+        calls, self._calls = self._calls, []
+        shapes = [tuple(getattr(inputs[0], "shape", ())) if inputs else () for inputs in calls]
+        if len(shapes) != 1 or len(shapes[0]) != 2:
+            raise ValueError(
+                f"The model's {self._name!r} must be called once per forward pass, on features "
+                f"of shape (batch, width). Its first arguments had the shapes {shapes}."
+            )
+        return calls[0][0]
+
+
+def find_head(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise ValueError(
+            f"{type(model).__name__} has no submodule {name!r}. Pass the name of the one that "
+            f"reads the pooled features as head=, such as one of {list(model._modules)}."
+        ) from None
