@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from avl_prompts.analyses.metric import AnalysisMetric as AnalysisMetric
     from avl_prompts.data.augment import CropAndFlip as CropAndFlip
     from avl_prompts.data.gaussian import gaussian_benchmark as gaussian_benchmark
+    from avl_prompts.data.names import class_names_of as class_names_of
     from avl_prompts.data.sources import load_images as load_images
     from avl_prompts.data.streams import split_benchmark as split_benchmark
     from avl_prompts.evaluation.accuracy import PaperMetrics as PaperMetrics
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
         GradientProjectionPlugin as GradientProjectionPlugin,
     )
     from avl_prompts.protocol import Prompt as Prompt
+    from avl_prompts.strategies.clip import CLIPPrompt as CLIPPrompt
+    from avl_prompts.strategies.clip import ZeroShotCLIP as ZeroShotCLIP
     from avl_prompts.strategies.dualprompt import DualPrompt as DualPrompt
     from avl_prompts.strategies.l2p import L2P as L2P
     from avl_prompts.strategies.single import SinglePrompt as SinglePrompt
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 # and `avl_prompts.models` must be usable without Avalanche.
 _MODULES = {
     "AnalysisMetric": "analyses.metric",
+    "CLIPPrompt": "strategies.clip",
     "CropAndFlip": "data.augment",
     "DualPrompt": "strategies.dualprompt",
     "GradientProjectionPlugin": "plugins.gradient_projection",
@@ -32,6 +36,8 @@ _MODULES = {
     "Prompt": "protocol",
     "PromptContrastPlugin": "plugins.contrast",
     "SinglePrompt": "strategies.single",
+    "ZeroShotCLIP": "strategies.clip",
+    "class_names_of": "data.names",
     "gaussian_benchmark": "data.gaussian",
     "load_images": "data.sources",
     "make_evaluator": "evaluation.evaluator",

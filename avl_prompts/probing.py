@@ -71,3 +71,21 @@ def find_head(model: nn.Module, name: str) -> nn.Module:
             f"{type(model).__name__} has no submodule {name!r}. Pass the name of the one that "
             f"reads the pooled features as head=, such as one of {list(model._modules)}."
         ) from None
+
+
+class _HeadReached(Exception):
+    pass
+
+
+def stop_at_head(model: nn.Module, name: str, run: Callable[[], Any]) -> Tensor:
+    """The features that the submodule `name` would read in `run`, which ends there."""
+
+    def stop(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        raise _HeadReached(inputs[0])
+
+    try:
+        with find_head(model, name).register_forward_pre_hook(stop):
+            run()
+    except _HeadReached as reached:
+        return reached.args[0]
+    raise ValueError(f"The model's {name!r} is not called in evaluation mode")

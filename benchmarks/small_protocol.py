@@ -1,4 +1,4 @@
-"""Run every method on the small Split-CIFAR-100 protocol, and print the table in docs/results.md.
+"""Run the timm methods on the small Split-CIFAR-100 protocol, and print their table.
 
     python benchmarks/small_protocol.py --data DIR
 

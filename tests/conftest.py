@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 from cifar_server import cifar_download as cifar_download
-from helpers import tiny_vit
+from helpers import tiny_clip, tiny_clip_config, tiny_vit
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -42,3 +42,18 @@ def backbone_name(tmp_path_factory):
     }
     (folder / "config.json").write_text(json.dumps(config))
     return f"local-dir:{folder}"
+
+
+@pytest.fixture(scope="session")
+def clip_name(tmp_path_factory):
+    """The same for open_clip."""
+    folder = tmp_path_factory.mktemp("clip")
+    torch.save(tiny_clip().state_dict(), folder / "open_clip_pytorch_model.bin")
+    config = {"model_cfg": tiny_clip_config() | {"quick_gelu": True}}
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
+    return f"local-dir:{folder}"
+
+
+@pytest.fixture(scope="session")
+def backbone_for(backbone_name, clip_name):
+    return lambda method: clip_name if method.startswith(("clip", "zero")) else backbone_name

@@ -1,5 +1,6 @@
 """Tiny random ViTs, and small streams that they can learn."""
 
+import open_clip
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
@@ -8,9 +9,18 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from avl_prompts import L2P, DualPrompt, Prompt, SinglePrompt, gaussian_benchmark, make_evaluator
+from avl_prompts import (
+    L2P,
+    CLIPPrompt,
+    DualPrompt,
+    Prompt,
+    SinglePrompt,
+    gaussian_benchmark,
+    make_evaluator,
+)
 
-METHODS = [L2P, DualPrompt, SinglePrompt]
+METHODS = [L2P, DualPrompt, SinglePrompt, CLIPPrompt]
+COLOURS = ["red", "green", "yellow", "blue", "shocking_pink", "cyan", "white", "very dark grey"]
 ACCURACY = "Average_Accuracy/eval_phase/test_stream"
 FORGETTING = "Average_Forgetting/eval_phase/test_stream"
 
@@ -26,6 +36,30 @@ def tiny_vit(cls=VisionTransformer, **options):
     return vit
 
 
+def tiny_clip_config(**vision):
+    return {
+        "embed_dim": 24,
+        "vision_cfg": {
+            "image_size": 16,
+            "patch_size": 8,
+            "width": 32,
+            "layers": 3,
+            "head_width": 16,
+        }
+        | vision,
+        "text_cfg": {"context_length": 24, "width": 16, "heads": 2, "layers": 2},
+    }
+
+
+def tiny_clip(quick_gelu=True, **vision):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        clip = open_clip.CLIP(**tiny_clip_config(**vision), quick_gelu=quick_gelu)
+        for parameter in clip.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return clip.eval()
+
+
 def make(method, **options):
     defaults = {
         "num_classes": 6,
@@ -35,9 +69,18 @@ def make(method, **options):
         "precision": "fp32",
         "device": "cpu",
     }
+    options = defaults | options
+    clip = issubclass(method, CLIPPrompt)
+    if clip:
+        names = [*COLOURS, *map(str, range(100))][: options.pop("num_classes")]
+        # Random towers have more to learn than pretrained ones.
+        rates = {"optimizer": torch.optim.Adam} | (
+            {"image_lr_scale": 1} if method is CLIPPrompt else {}
+        )
+        options = {"class_names": names} | rates | options
     if "backbone" not in options:
-        options["backbone"] = tiny_vit()
-    return method(**defaults | options)
+        options["backbone"] = tiny_clip() if clip else tiny_vit()
+    return method(**options)
 
 
 def colour_images(classes=6, per_class=8, seed=0):

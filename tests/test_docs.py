@@ -40,3 +40,10 @@ def test_the_task_free_example(backbone_name, cifar_download, monkeypatch):
     exec(code.replace("vit_base_patch16_224.augreg_in21k", backbone_name), names)
     assert names["strategy"].clock.train_iterations == 5 * len(names["benchmark"].train_stream)
     assert "Average_Accuracy/eval_phase/test_stream" in names["metrics"]
+
+
+def test_the_clip_example(clip_name):
+    (code,) = examples("docs/clip.md")
+    names = {}
+    exec(code.replace("ViT-B-32-quickgelu/openai", clip_name), names)
+    assert "Average_Forgetting/eval_phase/test_stream" in names["metrics"]

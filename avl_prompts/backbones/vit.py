@@ -1,16 +1,16 @@
 """A frozen timm ViT that takes prompt tokens and per-layer key/value prefixes."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import torch
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
 from avl_prompts.backbones.block import Prefix, attention_inputs, run_block
+from avl_prompts.backbones.frozen import Frozen
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.memo import BatchMemo
 from avl_prompts.backbones.preprocess import Preprocess
@@ -19,12 +19,11 @@ DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
 _ALL = slice(None)
 
 
-class FrozenViT(nn.Module):
+class FrozenViT(Frozen):
     """A private, frozen copy of a timm ViT, given as a model or by name.
 
-    The weights are buffers outside the state dict, so optimizers, EWC and checkpoints never see
-    them, and deep copies (LwF's, say) share them. `embed` gives tokens that serve any number of
-    passes, and every pass returns fp32 whatever the weights' `dtype`.
+    `embed` gives tokens that serve any number of passes, and every pass returns fp32 whatever the
+    weights' `dtype`.
     """
 
     vit: Any
@@ -39,7 +38,7 @@ class FrozenViT(nn.Module):
     ) -> None:
         super().__init__()
         self.vit = load_vit(backbone, image_size)
-        _turn_parameters_into_buffers(self.vit)
+        self.freeze()
         self.width: int = self.vit.embed_dim
         self.depth = len(self.vit.blocks)
         self.heads: int = self.vit.blocks[0].attn.num_heads
@@ -110,15 +109,6 @@ class FrozenViT(nn.Module):
                 f"whose {self.depth} layers are numbered 0 to {self.depth - 1}"
             )
 
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo.update({id(weight): weight for weight in self.buffers()})
-        clone = memo[id(self)] = type(self).__new__(type(self))
-        clone.__setstate__(copy.deepcopy(self.__dict__, memo))
-        return clone
-
     def _embed(self, images: Tensor) -> Tensor:
         return self.vit._pos_embed(self.vit.patch_embed(self.preprocess(images).to(self.dtype)))
 
@@ -151,13 +141,6 @@ class FrozenViT(nn.Module):
                 "The backbone's own output differs from a plain ViT's on the same weights. "
                 "It has hooks, patched methods or a timm option that is not supported."
             )
-
-
-def _turn_parameters_into_buffers(vit: nn.Module) -> None:
-    for module in vit.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            delattr(module, name)
-            module.register_buffer(name, parameter.detach(), persistent=False)
 
 
 def _pixel_statistics(vit: Any) -> list[list[float]]:

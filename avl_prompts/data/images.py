@@ -19,6 +19,8 @@ class Images(Dataset):
     items: Sequence[Any]
     targets: list[int]
     read: Callable[[Any], Tensor]
+    classes: Sequence[str] = ()
+    """The class names, under the attribute that torchvision's datasets use."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -63,6 +65,10 @@ class ImageData:
     train: Images
     test: Images
     class_names: list[str]
+
+    def __post_init__(self) -> None:
+        for split in ("train", "test"):
+            object.__setattr__(self, split, replace(getattr(self, split), classes=self.class_names))
 
     def first_per_class(self, train: int | None, test: int | None) -> Self:
         return replace(

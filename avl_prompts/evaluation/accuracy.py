@@ -85,7 +85,7 @@ class PaperMetrics(PluginMetric):
     def after_eval_exp(self, strategy: Any) -> None:
         experience = strategy.experience
         stream, length = experience.origin_stream.name, _stream_length(experience)
-        if not self._count:
+        if not self._count or is_online(experience):  # A piece of a test stream is no task.
             return
         counts = self._counts.setdefault(stream, {})
         counts[experience.current_experience] = int(self._correct), self._count

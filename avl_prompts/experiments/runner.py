@@ -13,13 +13,17 @@ from rich.progress import Progress
 
 from avl_prompts.analyses.metric import AnalysisMetric
 from avl_prompts.backbones.hardware import resolve_device
-from avl_prompts.backbones.loading import load_vit
 from avl_prompts.data.sources import load_images
 from avl_prompts.evaluation.accuracy import PaperMetrics
 from avl_prompts.evaluation.drift import collect_features, feature_drift
 from avl_prompts.evaluation.evaluator import make_evaluator
 from avl_prompts.experiments.display import ProgressLogger
-from avl_prompts.experiments.presets import build_strategy, prompt_settings, with_defaults
+from avl_prompts.experiments.presets import (
+    build_strategy,
+    load_backbone,
+    prompt_settings,
+    with_defaults,
+)
 from avl_prompts.experiments.results import OutputFolder, Results
 from avl_prompts.experiments.scenarios import Plan, make_plan
 from avl_prompts.experiments.settings import RunSettings
@@ -32,13 +36,13 @@ def run(settings: RunSettings, console: Console) -> Results:
     resolve_device(settings.device)
     with console.status("Loading the images and the backbone"):
         torch.manual_seed(settings.seed)
-        vit = load_vit(settings.backbone, settings.image_size)
+        backbone, side = load_backbone(settings)
         data = load_images(
             settings.data,
             train_per_class=settings.train_per_class,
             test_per_class=settings.test_per_class,
             download_dir=settings.download_dir,
-            max_side=max(256, round(max(vit.patch_embed.img_size) / settings.test_crop)),
+            max_side=max(256, round(side / settings.test_crop)),
             seed=settings.seed,
         )
         settings = with_defaults(settings, len(data.class_names))
@@ -46,8 +50,8 @@ def run(settings: RunSettings, console: Console) -> Results:
         settings = replace(settings, batch_size=plan.batch_size)
         analyses = [AnalysisMetric(plan.test_stream)] if settings.analyses else []
         evaluator = make_evaluator(*analyses, loggers=[])
-        strategy = build_strategy(settings, vit, len(data.class_names), evaluator)
-        del vit  # The strategy has its own copy.
+        strategy = build_strategy(settings, backbone, data.class_names, evaluator)
+        del backbone  # The strategy has its own copy.
     resolved = _resolved(settings, strategy)
     console.print(
         f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
@@ -110,6 +114,7 @@ def _resolved(settings: RunSettings, strategy: PromptTemplate) -> dict[str, Any]
         "precision": "bf16" if backbone.dtype == torch.bfloat16 else "fp32",
         "projection": asdict(settings.projection) if settings.projects else None,
         "contrast": asdict(settings.contrast) if settings.contrasts else None,
+        "clip": asdict(settings.clip) if settings.uses_clip else None,
         "prompts": prompt_settings(settings),
         "optimizer": type(strategy.optimizer).__name__,
         "max_grad_norm": strategy.max_grad_norm,

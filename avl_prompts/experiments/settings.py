@@ -8,7 +8,17 @@ from tyro.conf import Positional
 
 from avl_prompts.checks import check_counts, check_fractions, check_non_negative, check_positive
 
-Method = Literal["l2p", "l2p-pgp", "dualprompt", "dualprompt-pgp", "single", "contrastive"]
+Method = Literal[
+    "l2p",
+    "l2p-pgp",
+    "dualprompt",
+    "dualprompt-pgp",
+    "single",
+    "contrastive",
+    "clip",
+    "clip-pgp",
+    "zero-shot",
+]
 Loss = Literal["simsiam", "infonce", "barlow", "vicreg", "podnet", "vid", "afc"]
 
 
@@ -16,8 +26,8 @@ Loss = Literal["simsiam", "infonce", "barlow", "vicreg", "podnet", "vid", "afc"]
 class ProjectionSettings:
     """Gradient projection, for the methods that end in -pgp."""
 
-    threshold: float = 0.5
-    """The share of activation energy to protect for prompts and prefixes."""
+    threshold: float | None = None
+    """The share of activation energy to protect for prompts and prefixes. Unset: 0.5, CLIP 0.9."""
     pool_key_threshold: float = 0.97
     """The same for L2P's keys."""
     space: Literal["stacked", "summed"] = "stacked"
@@ -47,6 +57,20 @@ class ContrastSettings:
 
 
 @dataclass(frozen=True)
+class CLIPSettings:
+    """The prompts of the methods clip and clip-pgp. zero-shot takes the context alone."""
+
+    preset: Literal["default", "paper"] = "default"
+    """What unset settings stand for. paper is random prompts, and the paper's rates and crops."""
+    context: int | str | None = None
+    """The phrase before each class name, or a number of random tokens. Unset: a photo of a."""
+    context_per: Literal["class", "task"] | None = None
+    """Whether each class or each task has a context of its own. Unset: class."""
+    image_prompt_length: int | None = None
+    """The tokens of the image prompt. Unset: 5."""
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """Train one method through a stream of tasks, and evaluate it after each."""
 
@@ -68,8 +92,9 @@ class RunSettings:
     """Use only the first so many training images of each class."""
     test_per_class: int | None = None
     """Use only the first so many test images of each class."""
-    backbone: str = "vit_base_patch16_224.augreg_in21k"
-    """The name of a pretrained timm ViT."""
+    backbone: str | None = None
+    """A pretrained timm ViT, or open_clip's ARCHITECTURE/WEIGHTS for the CLIP methods.
+    Unset: ViT-B/16, with ImageNet-21k or OpenAI's weights."""
     image_size: int | None = None
     """The side that images are resized to. Unset: the backbone's own."""
     epochs: float | None = None
@@ -77,15 +102,17 @@ class RunSettings:
     batch_size: int | None = None
     """Images per training step. Unset: the paper's."""
     lr: float | None = None
-    """Adam's learning rate. Unset: the paper's."""
+    """The learning rate. Unset: the strategy's."""
     min_crop_area: float | None = None
-    """The smallest share of an image that a training crop covers. Unset: 0.05, digits 0.8."""
+    """The smallest share of an image that a training crop covers. Unset: 0.05, for CLIP 0.5,
+    and for digits 0.8."""
     flip: bool | None = None
     """Flip training images at random. Unset: True, digits False."""
     test_crop: float = 1.0
     """The central fraction of each side that test images keep. The papers use 0.875."""
     projection: ProjectionSettings = field(default_factory=ProjectionSettings)
     contrast: ContrastSettings = field(default_factory=ContrastSettings)
+    clip: CLIPSettings = field(default_factory=CLIPSettings)
     consolidate_every: int | None = None
     """Online and task-free: the updates between a plugin's consolidations. Unset: the plugin's."""
     recent_batches: int | None = None
@@ -123,7 +150,17 @@ class RunSettings:
             raise ValueError(f"The method {self.method} has no projection to set")
         if not self.contrasts and self.contrast != ContrastSettings():
             raise ValueError(f"The method {self.method} has no contrast to set")
+        self._check_clip()
         self._check_scenario()
+
+    def _check_clip(self) -> None:
+        phrase = self.clip.context if isinstance(self.clip.context, str) else None
+        if not self.uses_clip and self.clip != CLIPSettings():
+            raise ValueError(f"The method {self.method} has no CLIP prompts to set")
+        if self.method == "zero-shot" and self.clip != CLIPSettings(context=phrase):
+            raise ValueError("Of the CLIP settings, zero-shot takes only a phrase as its context")
+        if self.projects and self.clip.image_prompt_length == 0:
+            raise ValueError("clip-pgp projects the image prompt, so that cannot be empty")
 
     def _check_scenario(self) -> None:
         if not self.streams and (self.consolidate_every or self.recent_batches):
@@ -132,9 +169,10 @@ class RunSettings:
             )
         if self.consolidate_every and not (self.projects or self.contrasts):
             raise ValueError(f"The method {self.method} has nothing to consolidate")
-        if self.streams and self.method.startswith("dualprompt"):
+        if self.streams and (self.uses_clip or self.method.startswith("dualprompt")):
+            name = "CLIP" if self.uses_clip else "DualPrompt"
             raise ValueError(
-                f"DualPrompt needs task boundaries, which --scenario {self.scenario} does not "
+                f"{name} needs task boundaries, which --scenario {self.scenario} does not "
                 "give. For a single pass, use --scenario class --epochs 1."
             )
         if self.scenario != "task-free" and (self.epochs or 0) % 1:
@@ -146,6 +184,10 @@ class RunSettings:
     def streams(self) -> bool:
         """Whether the strategy gets no task boundaries."""
         return self.scenario in ("online", "task-free")
+
+    @property
+    def uses_clip(self) -> bool:
+        return self.method in ("clip", "clip-pgp", "zero-shot")
 
     @property
     def contrasts(self) -> bool:

@@ -1,7 +1,8 @@
-"""What the prompt methods share: a frozen backbone, a linear head, and plain logits."""
+"""What the prompt methods share: a frozen backbone, a head, and plain logits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,11 @@ class PromptModel(nn.Module, ABC):
     needs_boundaries: str | None = None
     """What keeps the model from learning on online streams, named as a user would know it."""
 
-    def __init__(self, backbone: FrozenViT, num_classes: int) -> None:
+    def __init__(self, backbone: FrozenViT, head: int | nn.Module) -> None:
+        """`head` is a number of classes for a linear head, or a module with `out_features`."""
         super().__init__()
-        check_counts(num_classes=num_classes)
         self.backbone = backbone
-        self.head = nn.Linear(backbone.width, num_classes)
-        nn.init.normal_(self.head.weight, std=0.02)
-        nn.init.zeros_(self.head.bias)
+        self.head: Any = head if isinstance(head, nn.Module) else _linear_head(backbone.width, head)
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits of all classes, unmasked."""
@@ -46,7 +45,11 @@ class PromptModel(nn.Module, ABC):
         """Features for a training step, and the method's own term of the loss."""
         return self.features(x), 0.0
 
-    def begin_experience(self) -> None:
+    def training_logits(self, features: Tensor) -> Tensor:
+        """The head's output in a training step."""
+        return self.head(features)
+
+    def begin_experience(self, classes: Collection[int] = ()) -> None:
         """Called once before the first step of each experience, and never on online streams."""
 
     @abstractmethod
@@ -54,6 +57,14 @@ class PromptModel(nn.Module, ABC):
 
     @abstractmethod
     def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]: ...
+
+
+def _linear_head(width: int, num_classes: int) -> nn.Linear:
+    check_counts(num_classes=num_classes)
+    head = nn.Linear(width, num_classes)
+    nn.init.normal_(head.weight, std=0.02)
+    nn.init.zeros_(head.bias)
+    return head
 
 
 def uniform_parameter(*shape: int) -> nn.Parameter:

@@ -1,6 +1,6 @@
 """DualPrompt: a general prefix for all tasks, and an expert prefix for each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class DualPromptModel(PromptModel):
             Expert(backbone, self.expert_lengths) for _ in range(num_experts)
         )
 
-    def begin_experience(self) -> None:
+    def begin_experience(self, classes: Collection[int] = ()) -> None:
         if self.experts_used == len(self.experts):
             self.experts.append(Expert(self.backbone, self.expert_lengths).to(self.head.weight))
         if self.experts_used:

@@ -1,6 +1,6 @@
 """Learning to Prompt: tokens from a pool join the image's, and the head reads their outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
@@ -43,7 +43,7 @@ class L2PModel(PromptModel):
         prompts, distances = self.pool(queries, learning=True)
         return self.backbone.pool_prompts(tokens, prompts), self.key_loss_weight * distances.mean()
 
-    def begin_experience(self) -> None:
+    def begin_experience(self, classes: Collection[int] = ()) -> None:
         self.pool.begin_experience()
 
     def prompt_parameters(self) -> Iterator[Prompt]:

@@ -1,7 +1,7 @@
 """The knowledge-accumulating contrastive prompt as an Avalanche plugin."""
 
 from collections.abc import Callable
-from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from avl_prompts.checks import check_choice, check_non_negative
 from avl_prompts.plugins.projector import ContrastHeads
 from avl_prompts.plugins.spaces import list_prompts
 from avl_prompts.plugins.stages import StagedPlugin
-from avl_prompts.probing import HeadInput, evaluating, find_head, run_with
+from avl_prompts.probing import HeadInput, evaluating, find_head, run_with, stop_at_head
 
 LOSSES: dict[str, Callable[[int], nn.Module]] = {
     "simsiam": lambda width: losses.SimSiamLoss(),
@@ -134,9 +134,9 @@ class PromptContrastPlugin(StagedPlugin):
 
     def _previous_features(self, strategy: Any) -> Tensor:
         model = strategy.model
-        with closing(HeadInput(model, self.head)) as tap, evaluating(model):
-            run_with(model, self.previous_prompts, strategy.forward)
-            return tap.take()
+        forward = partial(run_with, model, self.previous_prompts, strategy.forward)
+        with evaluating(model):
+            return stop_at_head(model, self.head, forward)
 
     def _build(self, features: Tensor) -> None:
         choice, width = self._loss_choice, features.shape[1]

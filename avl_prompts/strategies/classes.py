@@ -24,6 +24,7 @@ class SeenClasses:
         check_choice("scenario", scenario, get_args(Scenario))
         check_counts(recent_batches=recent_batches)
         self.num_classes = num_classes
+        self.limit = f"num_classes={num_classes}"  # What the user set, for error messages.
         self.scenario = scenario
         self.recent_batches = recent_batches
         self.device = device
@@ -103,7 +104,7 @@ class SeenClasses:
     def _check_range(self, holder: str, labels: set[int]) -> None:
         if bad := sorted(label for label in labels if not 0 <= label < self.num_classes):
             raise ValueError(
-                f"{holder} has the labels {bad}, but num_classes={self.num_classes} allows "
+                f"{holder} has the labels {bad}, but {self.limit} allows "
                 f"0 to {self.num_classes - 1}"
             )
 

@@ -1,7 +1,6 @@
 """The Avalanche template that all prompt strategies share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -16,11 +15,12 @@ from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
 from avl_prompts.checks import check_counts, check_positive
 from avl_prompts.data.augment import CropAndFlip
-from avl_prompts.data.experiences import is_online, ordered_loader
+from avl_prompts.data.experiences import ordered_loader
 from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
 from avl_prompts.models.base import PromptModel
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
 from avl_prompts.strategies.guards import FiniteGuard, check_keywords
+from avl_prompts.strategies.online import check_online, of_one_kind
 from avl_prompts.strategies.periodic import StreamPeriodicEval
 from avl_prompts.strategies.resting import resting_rows
 
@@ -85,7 +85,7 @@ class PromptTemplate(SupervisedTemplate):
         image_size: int | None = None,
         precision: Precision = "auto",
         scenario: Scenario = "class",
-        recent_batches: int = 5,
+        recent_batches: int = 1,
         augment: Augment | None = _PAPERS_AUGMENT,
         test_crop: float = 1.0,
         optimizer: Callable[..., Optimizer] = torch.optim.Adam,
@@ -150,15 +150,14 @@ class PromptTemplate(SupervisedTemplate):
         An online stream is read once, and each sub-experience is checked when its turn comes.
         """
         check_keywords(kwargs, self.plugins)
-        remaining = iter(_as_iterable(experiences))
-        first = list(islice(remaining, 1))
-        self.online = any(map(is_online, first))
-        experiences = self._of_one_kind(chain(first, remaining))
-        if not self.online:
-            experiences = list(experiences)
-            self._labels = self.classes.check_training(experiences)
+        self.online, experiences = of_one_kind(_as_iterable(experiences))
+        if self.online:
+            check_online(self, eval_streams)
+            eval_streams = eval_streams or []  # Avalanche's default would read the stream ahead.
         else:
-            eval_streams = self._check_online(eval_streams)
+            experiences = list(experiences)
+            self.check_experiences(experiences)
+            self._labels = self.classes.check_training(experiences)
         with new_metrics(self.evaluator) as metrics:
             super().train(experiences, eval_streams, **kwargs)
         return metrics
@@ -167,10 +166,14 @@ class PromptTemplate(SupervisedTemplate):
         """Evaluate on an experience or a stream. Returns the metrics of this call."""
         check_keywords(kwargs, self.plugins)
         experiences = list(_as_iterable(exp_list))
+        self.check_experiences(experiences)
         self.classes.check_evaluation(experiences)
         with new_metrics(self.evaluator) as metrics:
             super().eval(experiences, **kwargs)
         return metrics
+
+    def check_experiences(self, experiences: Sequence[Any]) -> None:
+        """A method's own checks, before the tasks are trained on or evaluated."""
 
     def make_train_dataloader(
         self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
@@ -197,8 +200,9 @@ class PromptTemplate(SupervisedTemplate):
         if reset_optimizer_state is None:
             reset_optimizer_state = not self.online
         if not self.online:
-            self.classes.add(self._labels.pop(0))
-            self.model.begin_experience()
+            labels = self._labels.pop(0)
+            self.classes.add(labels)
+            self.model.begin_experience({label for label, _ in labels})
         known = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
         added = [p for p in self.model.parameters() if id(p) not in known and p.requires_grad]
         self.optimizer.param_groups[0]["params"].extend(added)
@@ -212,7 +216,7 @@ class PromptTemplate(SupervisedTemplate):
         """Plain logits in training, where LwF reads them. In evaluation, non-rivals are -inf."""
         if self.is_training:
             features, self._method_loss = self.model.training_features(self.mb_x)
-            return self.model.head(features)
+            return self.model.training_logits(features)
         tasks = self.mb_task_id if self.classes.scenario == "task" else None
         experience = None if tasks is None else self.classes.experience_of(tasks)
         logits = self.model.head(self.model.features(self.mb_x, experience))
@@ -261,25 +265,6 @@ class PromptTemplate(SupervisedTemplate):
         self.mbatch[1] = self.mbatch[1].long()
         if streaming:
             self.classes.add_batch(self.mb_y)
-
-    def _check_online(self, eval_streams: Any) -> Any:
-        if self.model.needs_boundaries or self.classes.scenario == "task":
-            culprit = self.model.needs_boundaries or "scenario='task'"
-            raise ValueError(
-                f"{culprit} needs task boundaries, so it cannot learn from an online or task-free "
-                "stream. For a single pass, train on the unsplit tasks with train_epochs=1."
-            )
-        if eval_streams is None and self.eval_every >= 0:
-            raise ValueError("On an online stream, eval_every needs train(..., eval_streams=[...])")
-        return eval_streams or []  # Avalanche's default would read the whole stream in advance.
-
-    def _of_one_kind(self, experiences: Iterable[Any]) -> Iterator[Any]:
-        for experience in experiences:
-            if is_online(experience) != self.online:
-                raise ValueError("Pass whole tasks and online streams in separate calls of train")
-            if self.online and len(experience.dataset) == 0:
-                raise ValueError("A sub-experience of the online stream is empty")
-            yield experience
 
     def _loader_options(
         self,

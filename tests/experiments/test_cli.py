@@ -22,10 +22,11 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def run(backbone_name, out):
+def run(backbone_for, out):
     def run(method, *options):
         small = ["--data", "digits", "--epochs", "1", "--train-per-class", "4", "--device", "cpu"]
-        main(["run", method, "--backbone", backbone_name, "--out", str(out), *small, *options])
+        places = ["--backbone", backbone_for(method), "--out", str(out)]
+        main(["run", method, *places, *small, *options])
         return json.loads((out / "results.json").read_text())
 
     return run
@@ -46,7 +47,7 @@ def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
         "tasks": 5,
         "image_size": 16,
         "flip": False,
-        "batch_size": 16 if "l2p" in method else 24,
+        "batch_size": {"l2p": 16, "clip": 32, "zero": 32}.get(method.split("-")[0], 24),
     }
     assert expected.items() <= results["settings"].items()
 
@@ -87,6 +88,20 @@ def test_dualprompt_says_that_it_needs_boundaries(run, out, scenario, capsys):
         run("dualprompt", "--scenario", scenario)
     assert "DualPrompt needs task boundaries" in capsys.readouterr().err
     assert not out.exists()
+
+
+def test_clip_settings_override_the_preset(run):
+    options = ["--tasks", "2", "--overwrite", "--scenario", "task"]
+    default = run("clip-pgp", *options, "--image-size", "32")["settings"]
+    assert (default["projection"]["threshold"], default["optimizer"]) == (0.9, "SGD")
+    assert (default["prompts"]["context"], default["image_size"]) == ("a photo of a", 32)
+    paper = run("clip", *options, "--clip.preset", "paper", "--clip.context", "3")["settings"]
+    expected = {"context": 3, "image_prompt_start": "uniform", "first_task_lr": 0.001}
+    assert expected.items() <= paper["prompts"].items()
+    assert (paper["lr"], paper["min_crop_area"]) == (0.01, 0.8)
+    zero_shot = run("zero-shot", *options, "--clip.context", "the digit")
+    assert zero_shot["settings"]["prompts"] == {"context": "the digit"}
+    assert (zero_shot["forgetting"], zero_shot["feature_drift"]) == (0, pytest.approx(0))
 
 
 def test_the_command_line_offers_every_loss():
@@ -171,6 +186,7 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--image-size", "20"], "multiple of the patch size"),
         (["--projection.threshold", "1.5"], "threshold must be in (0, 1]"),
         (["--projection.threshold", "0.9"], "has no projection"),
+        (["--clip.context", "4"], "has no CLIP prompts"),
         (["--contrast.weight", "1"], "has no contrast"),
         (["--contrast.weight", "nan"], "weight must be a finite number"),
         (["--epochs", "1.5"], "epochs must be a whole number"),

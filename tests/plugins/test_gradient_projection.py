@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 from avl_prompts import (
     L2P,
+    CLIPPrompt,
     DualPrompt,
     GradientProjectionPlugin,
     Prompt,
@@ -62,7 +63,7 @@ def protected_shares(method, plugin, **options):
 def test_steps_stay_out_of_the_protected_subspace(method, space, optimizer):
     plugin = GradientProjectionPlugin(space=space)
     shares = protected_shares(method, plugin, **OPTIMIZERS[optimizer])
-    assert len(shares) == (2 if method is L2P else 10)
+    assert len(shares) == {L2P: 2, CLIPPrompt: 1}.get(method, 10)
     assert all(min(subspace.ranks) > 0 for subspace in plugin.subspaces.values())
     assert max(shares.values()) < 1e-4
 

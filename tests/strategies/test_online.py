@@ -207,6 +207,8 @@ def test_a_split_stream_has_forgetting_only_if_each_tasks_end_was_evaluated():
         metrics = strategy.eval(benchmark.test_stream)
         assert ACCURACY in metrics
         assert FORGETTING not in metrics
+    metrics = strategy.eval(split_online_stream(benchmark.test_stream, 4))
+    assert not [name for name in metrics if name.startswith("Average")]
 
 
 def test_replay_works_online():

@@ -1,0 +1,71 @@
+"""CLIP with one image prompt for all tasks, and a learned text context."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.backbones.clip_towers import ImageProjection
+from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.checks import check_choice
+from avl_prompts.models.base import PromptModel, uniform_parameter
+from avl_prompts.models.text_head import ContextPer, TextHead
+from avl_prompts.protocol import Prompt
+
+ImagePromptStart = Literal["blank", "uniform"]
+
+
+class CLIPModel(PromptModel):
+    """`backbone` wraps `clip`'s image tower. The features are CLIP's image embeddings."""
+
+    needs_boundaries = "CLIPPrompt"
+
+    def __init__(
+        self,
+        backbone: FrozenViT,
+        clip: Any,
+        class_names: Sequence[str],
+        *,
+        image_prompt_length: int,
+        image_prompt_start: ImagePromptStart,
+        context: str | int,
+        context_per: ContextPer,
+    ) -> None:
+        super().__init__(
+            backbone, TextHead(clip, class_names, context, context_per, backbone.dtype)
+        )
+        self.projection = ImageProjection(clip)
+        check_choice("image_prompt_start", image_prompt_start, get_args(ImagePromptStart))
+        self.image_prompt: nn.Parameter | None = None
+        if image_prompt_length and image_prompt_start == "blank":
+            self.image_prompt = nn.Parameter(_blank_patches(backbone, image_prompt_length))
+        elif image_prompt_length:
+            self.image_prompt = uniform_parameter(image_prompt_length, backbone.width)
+
+    def begin_experience(self, classes: Collection[int] = ()) -> None:
+        self.head.begin_experience(classes)
+
+    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+        return self.projection(self.backbone(self.backbone.embed(x), self.image_prompt))
+
+    def training_logits(self, features: Tensor) -> Tensor:
+        return self.head(features, in_training=True)
+
+    def prompt_parameters(self) -> Iterator[Prompt]:
+        """The text context is not listed: freezing it already protects earlier classes."""
+        if self.image_prompt is not None:
+            yield Prompt("image_prompt", self.image_prompt)
+
+    def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if self.image_prompt is not None:
+            yield "image_prompt", self.backbone.patches(self.backbone.embed(x))
+            yield "image_prompt", self.image_prompt
+
+
+def _blank_patches(backbone: FrozenViT, count: int) -> Tensor:
+    """A grey image's tokens at evenly spaced positions. Noise lets any repeats grow apart."""
+    grey = torch.full((1, 3, *backbone.preprocess.size), 128, dtype=torch.uint8)
+    patches = backbone.patches(backbone.embed(grey))[0].float()
+    chosen = patches[torch.linspace(0, len(patches) - 1, count).round().long()]
+    return chosen + 0.01 * chosen.std() * torch.randn_like(chosen)

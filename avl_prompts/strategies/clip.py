@@ -1,0 +1,125 @@
+"""CLIP with learned text and image prompts, as an Avalanche strategy."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Literal, Unpack, get_args
+
+import torch
+
+from avl_prompts.backbones.clip_loading import DEFAULT_CLIP, load_clip
+from avl_prompts.backbones.clip_towers import image_tower
+from avl_prompts.checks import check_choice, check_counts, check_positive
+from avl_prompts.data.augment import CropAndFlip
+from avl_prompts.data.names import check_names_follow
+from avl_prompts.models.clip import CLIPModel, ImagePromptStart
+from avl_prompts.models.text_head import ContextPer
+from avl_prompts.models.wording import class_words
+from avl_prompts.strategies.schedule import TaskSchedule
+from avl_prompts.strategies.template import PromptTemplate, TemplateOptions
+
+Schedule = Literal["cosine", "constant"]
+_MOMENTUM_SGD = partial(torch.optim.SGD, momentum=0.9)
+
+
+class CLIPPrompt(PromptTemplate):
+    """CLIP with one image prompt for all tasks, and text context that each task learns once.
+
+    `backbone` is an open_clip model, which is copied, or a name such as
+    "ViT-B-32-quickgelu/openai". The optimizer is SGD with momentum 0.9, and crops keep at least
+    half the image. `PAPER` holds the keywords that give the paper's settings, and
+    `PromptTemplate` describes those not listed here.
+
+    Args:
+        class_names: The name of each label. `class_names_of` gives them for a benchmark.
+        context: The phrase before the class name that the context starts from, or a number of
+            random tokens.
+        context_per: Whether each class has its own context, or each task's classes share one.
+        image_prompt_length: 0 leaves the image tower unprompted.
+        image_prompt_start: "blank" is grey patches, which hardly change an image's features.
+            "uniform" is the paper's, in [-1, 1].
+        image_lr_scale: The image prompt's learning rate, as a multiple of the context's. Patch
+            tokens are much larger than word tokens, and at one rate the prompt hardly moves.
+        first_task_lr: The first task's learning rate, if it differs from `lr`.
+        schedule: "cosine" lowers the rate towards 0 within each task.
+    """
+
+    default_epochs = 5
+    PROJECTION_THRESHOLD = 0.9
+    AUGMENT = CropAndFlip(min_area=0.5)
+    PAPER: Mapping[str, Any] = MappingProxyType(
+        {
+            "context": 16,
+            "image_prompt_start": "uniform",
+            "lr": 0.01,
+            "first_task_lr": 0.001,
+            "image_lr_scale": 1.0,
+            "augment": CropAndFlip(),
+        }
+    )
+
+    def __init__(
+        self,
+        *,
+        class_names: Sequence[str],
+        context: str | int = "a photo of a",
+        context_per: ContextPer = "class",
+        image_prompt_length: int = 5,
+        image_prompt_start: ImagePromptStart = "blank",
+        first_task_lr: float | None = None,
+        schedule: Schedule = "cosine",
+        lr: float = 0.005,
+        image_lr_scale: float = 200.0,
+        train_mb_size: int = 32,
+        **options: Unpack[TemplateOptions],
+    ) -> None:
+        class_words(class_names)  # These fail before the weights load.
+        check_choice("schedule", schedule, get_args(Schedule))
+        check_counts(image_prompt_length=image_prompt_length or None)
+        check_positive(lr=lr, first_task_lr=first_task_lr, image_lr_scale=image_lr_scale)
+        self.class_names = list(class_names)
+        clip = load_clip(options.get("backbone", DEFAULT_CLIP))
+        options["backbone"] = image_tower(clip)
+        options.setdefault("optimizer", _MOMENTUM_SGD)
+        options.setdefault("augment", self.AUGMENT)
+        rates = TaskSchedule((first_task_lr or lr) / lr, cosine=schedule == "cosine")
+        options["plugins"] = [*(options.get("plugins") or ()), rates]
+        super().__init__(
+            build_model=partial(
+                CLIPModel,
+                clip=clip,
+                class_names=class_names,
+                context=context,
+                context_per=context_per,
+                image_prompt_length=image_prompt_length,
+                image_prompt_start=image_prompt_start,
+            ),
+            lr=lr,
+            train_mb_size=train_mb_size,
+            **options,
+        )
+        self.classes.limit = f"class_names has {len(class_names)} names, which"
+        if (prompt := self.model.image_prompt) is not None:
+            group = self.optimizer.param_groups[0]
+            group["params"] = [p for p in group["params"] if p is not prompt]
+            self.optimizer.add_param_group({"params": [prompt], "lr": lr * image_lr_scale})
+
+    def check_experiences(self, experiences: Sequence[Any]) -> None:
+        for experience in experiences:
+            check_names_follow(experience, self.class_names)
+
+
+class ZeroShotCLIP(CLIPPrompt):
+    """CLIP as it was released, to compare with. `train` only notes which classes have arrived."""
+
+    def __init__(
+        self,
+        *,
+        class_names: Sequence[str],
+        context: str = "a photo of a",
+        **options: Unpack[TemplateOptions],
+    ) -> None:
+        super().__init__(class_names=class_names, context=context, image_prompt_length=0, **options)
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        pass

@@ -1,0 +1,34 @@
+"""Tell online streams from tasks, and refuse what cannot learn from them."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from avl_prompts.data.experiences import is_online
+
+
+def of_one_kind(experiences: Iterable[Any]) -> tuple[bool, Iterator[Any]]:
+    """Whether the experiences are online, and all of them, checked as they are read."""
+    remaining = iter(experiences)
+    first = list(islice(remaining, 1))
+    online = any(map(is_online, first))
+    return online, (_checked(experience, online) for experience in chain(first, remaining))
+
+
+def check_online(strategy: Any, eval_streams: Any) -> None:
+    if strategy.model.needs_boundaries or strategy.classes.scenario == "task":
+        culprit = strategy.model.needs_boundaries or "scenario='task'"
+        raise ValueError(
+            f"{culprit} needs task boundaries, so it cannot learn from an online or task-free "
+            "stream. For a single pass, train on the unsplit tasks with train_epochs=1."
+        )
+    if eval_streams is None and strategy.eval_every >= 0:
+        raise ValueError("On an online stream, eval_every needs train(..., eval_streams=[...])")
+
+
+def _checked(experience: Any, online: bool) -> Any:
+    if is_online(experience) != online:
+        raise ValueError("Pass whole tasks and online streams in separate calls of train")
+    if online and len(experience.dataset) == 0:
+        raise ValueError("A sub-experience of the online stream is empty")
+    return experience
