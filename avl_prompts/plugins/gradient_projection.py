@@ -45,7 +45,7 @@ class GradientProjectionPlugin(StagedPlugin):
         protect_values: bool = True,
         project_step: bool = True,
         num_samples: int = 768,
-        consolidate_every: int = 100,
+        consolidate_every: int = 300,
     ) -> None:
         super().__init__(consolidate_every)
         check_fractions(threshold=threshold, pool_key_threshold=pool_key_threshold)

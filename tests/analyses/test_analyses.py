@@ -60,8 +60,10 @@ def test_task_identification_and_the_oracle():
     strategy = make(DualPrompt, lr=0.03, train_epochs=4, eval_mb_size=5)
     strategy.train([benchmark.train_stream[task] for task in order])
     model, seen, expected = strategy.model, [0, 1, 4, 5], []
-    with torch.no_grad():  # Far apart, so that the choice of expert matters, and often wrong.
-        model.experts[0].key.copy_(model.experts[1].key + 0.02 * torch.randn(32))
+    with torch.no_grad():  # One task's two classes pick different experts, and it matters.
+        _, queries = model.backbone.embed_and_query(images_of(benchmark.test_stream[2]))
+        for expert, key in zip(model.experts, queries.view(2, 8, 32).mean(dim=1), strict=False):
+            expert.key.copy_(key)
         for values in model.experts[1].prompt.v:
             values.mul_(-30)
     keys = torch.stack([expert.key for expert in model.experts[:2]])
