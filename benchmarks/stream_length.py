@@ -53,7 +53,11 @@ def main(usual_batches: int = 1000, batch_size: int = 16) -> None:
         backbone=VisionTransformer(img_size=16, patch_size=8, embed_dim=32, depth=5, num_heads=2),
         num_classes=CLASSES,
         train_mb_size=batch_size,
-        plugins=[GradientProjectionPlugin(), PromptContrastPlugin(), Meter(usual_batches)],
+        plugins=[
+            GradientProjectionPlugin(consolidate_every=100),
+            PromptContrastPlugin(consolidate_every=100),
+            Meter(usual_batches),
+        ],
         evaluator=None,
     )
     strategy.train(benchmark.train_stream)
