@@ -13,7 +13,9 @@ from avl_prompts import (
     L2P,
     CLIPPrompt,
     DualPrompt,
+    GradientProjectionPlugin,
     Prompt,
+    PromptContrastPlugin,
     SinglePrompt,
     gaussian_benchmark,
     make_evaluator,
@@ -81,6 +83,10 @@ def make(method, **options):
     if "backbone" not in options:
         options["backbone"] = tiny_clip() if clip else tiny_vit()
     return method(**options)
+
+
+def both_plugins(**options):
+    return [GradientProjectionPlugin(**options), PromptContrastPlugin(**options)]
 
 
 def colour_images(classes=6, per_class=8, seed=0):

@@ -36,7 +36,7 @@ class PromptPool(nn.Module):
 
     def selection(self, queries: Tensor) -> Tensor:
         distances = cosine_distances(queries, self.keys)
-        chosen = distances.topk(self.top_k, largest=False).indices
+        chosen = self._cheapest(distances)
         return torch.zeros_like(distances, dtype=torch.bool).scatter(1, chosen, True)
 
     def forward(self, queries: Tensor, learning: bool = False) -> tuple[Tensor, Tensor]:
@@ -45,9 +45,12 @@ class PromptPool(nn.Module):
         cost = distances.detach()
         if learning and self.diversify:
             cost = cost * (self.earlier_uses + 1)  # The 1 keeps unused keys ranked by distance.
-        chosen = cost.topk(self.top_k, largest=False).indices
+        chosen = self._cheapest(cost)
         if learning and self.training:  # A plugin's pass in evaluation mode is no use.
             self.uses.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
         # Unlike indexing, an embedding lookup sums its gradient in a fixed order.
         tokens = F.embedding(chosen, self.prompts.flatten(1))
         return tokens.view(len(queries), -1, self.keys.shape[1]), distances.gather(1, chosen).sum(1)
+
+    def _cheapest(self, cost: Tensor) -> Tensor:
+        return cost.topk(self.top_k, largest=False).indices

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from avl_prompts import losses
 from avl_prompts.checks import check_choice, check_non_negative
+from avl_prompts.optimizers import add_parameters
 from avl_prompts.plugins.projector import ContrastHeads
 from avl_prompts.plugins.spaces import list_prompts
 from avl_prompts.plugins.stages import StagedPlugin
@@ -149,10 +150,6 @@ class PromptContrastPlugin(StagedPlugin):
                 self.heads = ContrastHeads(width).to(features.device)
 
     def _join_optimizer(self, strategy: Any) -> None:
-        # The first group rather than a new one, which a learning rate scheduler would not know.
-        groups = strategy.optimizer.param_groups
-        known = {id(parameter) for group in groups for parameter in group["params"]}
         for module in (self.heads, self.loss):
-            for parameter in module.parameters() if module is not None else ():
-                if parameter.requires_grad and id(parameter) not in known:
-                    groups[0]["params"].append(parameter)
+            if module is not None:
+                add_parameters(strategy.optimizer, module.parameters())

@@ -18,6 +18,7 @@ from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.data.experiences import ordered_loader
 from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
 from avl_prompts.models.base import PromptModel
+from avl_prompts.optimizers import add_parameters
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
 from avl_prompts.strategies.guards import FiniteGuard, check_keywords
 from avl_prompts.strategies.online import check_online, of_one_kind
@@ -203,9 +204,7 @@ class PromptTemplate(SupervisedTemplate):
             labels = self._labels.pop(0)
             self.classes.add(labels)
             self.model.begin_experience({label for label, _ in labels})
-        known = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        added = [p for p in self.model.parameters() if id(p) not in known and p.requires_grad]
-        self.optimizer.param_groups[0]["params"].extend(added)
+        add_parameters(self.optimizer, self.model.parameters())
         if reset_optimizer_state:
             self.optimizer.state.clear()
 

@@ -7,15 +7,13 @@ import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
 from avalanche.training.plugins.evaluation import default_evaluator
-from helpers import METHODS, Hooks, colour_benchmark, colour_images, make
+from helpers import METHODS, Hooks, both_plugins, colour_benchmark, colour_images, make
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from avl_prompts import (
     L2P,
-    GradientProjectionPlugin,
-    PromptContrastPlugin,
     SinglePrompt,
     make_evaluator,
 )
@@ -43,10 +41,6 @@ class OperatorReads(TorchDispatchMode):
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
             self.found.append(str(func))
         return func(*args, **kwargs or {})
-
-
-def both_plugins(**options):
-    return [GradientProjectionPlugin(**options), PromptContrastPlugin(**options)]
 
 
 def train_watched(method, watch, **options):

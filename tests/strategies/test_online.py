@@ -14,6 +14,7 @@ from helpers import (
     FORGETTING,
     Hooks,
     OwnModule,
+    both_plugins,
     colour_benchmark,
     colour_images,
     gaussian_colours,
@@ -32,16 +33,8 @@ from avl_prompts import (
     L2P,
     DualPrompt,
     GradientProjectionPlugin,
-    PromptContrastPlugin,
     SinglePrompt,
 )
-
-
-def both_plugins(every):
-    return [
-        GradientProjectionPlugin(consolidate_every=every),
-        PromptContrastPlugin(consolidate_every=every),
-    ]
 
 
 def bare_stream(images, labels, size):
@@ -60,7 +53,10 @@ def stream_of(labels, size):
 
 @pytest.mark.parametrize("method", [L2P, SinglePrompt])
 def test_learns_the_gaussian_stream_with_both_plugins(method):
-    benchmark, plugins = gaussian_colours(epochs=10, batch_size=10), both_plugins(25)
+    benchmark, plugins = (
+        gaussian_colours(epochs=10, batch_size=10),
+        both_plugins(consolidate_every=25),
+    )
     strategy = make(method, plugins=plugins, lr=0.01, train_mb_size=10)
     strategy.train(benchmark.train_stream)
     metrics = strategy.eval(benchmark.test_stream)
@@ -86,7 +82,13 @@ def test_only_the_sequence_of_minibatches_matters(method):
         [(piece for piece in bare_stream(images, labels, 48))],
     ):
         torch.manual_seed(3)
-        strategy = make(method, plugins=both_plugins(5), train_mb_size=4, augment=None, lr=0.05)
+        strategy = make(
+            method,
+            plugins=both_plugins(consolidate_every=5),
+            train_mb_size=4,
+            augment=None,
+            lr=0.05,
+        )
         for call in calls:
             strategy.train(call, shuffle=False)
         assert {int(state["step"]) for state in strategy.optimizer.state.values()} == {12, 12 - 5}
@@ -214,7 +216,9 @@ def test_a_split_stream_has_forgetting_only_if_each_tasks_end_was_evaluated():
 def test_replay_works_online():
     sizes = []
     hooks = Hooks(before_forward=lambda s: sizes.append(len(s.mb_y)))
-    strategy = make(SinglePrompt, plugins=[ReplayPlugin(mem_size=8), hooks, *both_plugins(2)])
+    strategy = make(
+        SinglePrompt, plugins=[ReplayPlugin(mem_size=8), hooks, *both_plugins(consolidate_every=2)]
+    )
     strategy.train(split_online_stream(colour_benchmark().train_stream, 8))
     assert sizes == [8] + [16] * 5
 
@@ -235,7 +239,9 @@ def test_work_and_tensors_do_not_grow_along_a_stream(method):
         return count.operators, sum(type(o) is torch.Tensor for o in gc.get_objects())
 
     stream = gaussian_colours(epochs=5, batch_size=2).train_stream
-    strategy = make(method, backbone=tiny_vit(), plugins=both_plugins(5), train_mb_size=2)
+    strategy = make(
+        method, backbone=tiny_vit(), plugins=both_plugins(consolidate_every=5), train_mb_size=2
+    )
     strategy.train(stream[:5])
     early, passed = measure(stream[5]), []
     watcher = Hooks(before_training_exp=lambda s: passed.append(weakref.ref(s.experience)))
