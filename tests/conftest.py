@@ -1,13 +1,21 @@
 import json
+import os
+from dataclasses import replace
 
 import pytest
 import torch
-from cifar_server import cifar_download as cifar_download
+from archive_server import cifar_download as cifar_download
+from archive_server import serve as serve
 from helpers import tiny_clip, tiny_clip_config, tiny_vit
 from hypothesis import settings
 
+from avl_prompts.data.papers import ARCHIVES
+
+for name, archive in ARCHIVES.items():  # No test may reach a real host: `serve` sets a real port.
+    ARCHIVES[name] = replace(archive, url=f"http://127.0.0.1:0/{archive.url.rpartition('/')[2]}")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl on a busy machine.
 
 

@@ -7,6 +7,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+MAX_PIXELS = 80_000_000
+
 
 def shorter_side(path: Path) -> int:
     """Decodes the whole file, so that a broken one is found before training."""
@@ -21,8 +23,12 @@ def read_square(path: Path, side: int) -> Tensor:
 def _decode(path: Path) -> Image.Image:
     try:
         with Image.open(path) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise ValueError(f"{path} has more than {MAX_PIXELS:,} pixels. Shrink it.") from None
+    except (OSError, SyntaxError, ValueError) as error:
         raise ValueError(f"Cannot read the image {path}: {error}") from error
     if image.mode in ("I", "F"):
         raise ValueError(f"{path} has 32-bit pixels of unknown range. Save it with 8 or 16 bits.")

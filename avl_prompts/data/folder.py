@@ -13,6 +13,7 @@ _EXTENSIONS = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".heic", ".ppm", ".pgm"),
 }
+_DECODERS = 8  # How many images are in memory at once while they are checked.
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 
 
@@ -27,10 +28,10 @@ def load_folder(
     test_folder = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
     # "train" beside classes, without a test folder, is a class itself, as it is in CIFAR-100.
     has_splits = "train" in folders and (test_folder is not None or len(folders) == 1)
-    files = _class_files(folders["train"] if has_splits else root)
+    files = class_files(folders["train"] if has_splits else root)
     names = list(files)
     if has_splits and test_folder is not None:
-        test_files = _class_files(test_folder)
+        test_files = class_files(test_folder)
         if unknown := sorted(test_files.keys() - files.keys()):
             raise ValueError(f"{test_folder} has classes that training lacks: {unknown}")
         if missing := sorted(files.keys() - test_files.keys()):
@@ -41,8 +42,10 @@ def load_folder(
             raise ValueError(f"These classes need a second image, to have one for testing: {lone}")
         train, test = _images(files, names, max_side).split(seed)
     data = ImageData(train, test, names).first_per_class(train_per_class, test_per_class)
-    with ThreadPoolExecutor() as pool:
-        side = max(pool.map(shorter_side, [*data.train.items, *data.test.items]))
+    with ThreadPoolExecutor(_DECODERS) as pool:
+        paths = [*data.train.items, *data.test.items]
+        shares = [paths[start::_DECODERS] for start in range(_DECODERS)]
+        side = max(pool.map(lambda share: max(map(shorter_side, share), default=0), shares))
     read = partial(read_square, side=min(side, max_side))
     return ImageData(replace(data.train, read=read), replace(data.test, read=read), names)
 
@@ -53,10 +56,11 @@ def _images(files: dict[str, list[Path]], names: list[str], side: int) -> Images
     return Images(paths, targets, partial(read_square, side=side))
 
 
-def _class_files(folder: Path) -> dict[str, list[Path]]:
+def class_files(folder: Path) -> dict[str, list[Path]]:
+    """The image files of each class folder, with both sorted by name."""
     paths = [path for path in _visible(folder) if path.is_dir()]
     # macOS stores accented names decomposed, and other systems do not.
-    classes = {unicodedata.normalize("NFC", path.name): _image_files(path) for path in paths}
+    classes = {unicodedata.normalize("NFC", path.name): image_files(path) for path in paths}
     if len(classes) < len(paths):
         raise ValueError(f"Two class folders in {folder} differ only in how accents are stored")
     for path, files in zip(paths, classes.values(), strict=True):
@@ -73,11 +77,11 @@ def _class_files(folder: Path) -> dict[str, list[Path]]:
     return dict(sorted(classes.items()))
 
 
-def _image_files(folder: Path) -> list[Path]:
+def image_files(folder: Path) -> list[Path]:
     files = []
     for path in _visible(folder):
         if path.is_dir():
-            files += _image_files(path)
+            files += image_files(path)
         elif path.suffix.lower() in _EXTENSIONS:
             files.append(path)
     return files

@@ -1,15 +1,21 @@
 """Labelled images as uint8 tensors, ready for Avalanche's benchmark builders."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset
 
-TEST_SHARE = 0.2
+
+def held_out(images: int) -> int:
+    """How many of a class's images are set aside where there is no test set: a fifth, or one."""
+    return max(1, round(images / 5))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,13 +43,16 @@ class Images(Dataset):
         """What `first_per_class` leaves out, such as for validation."""
         return self._subset([i for i, place in enumerate(self._places()) if place >= count])
 
+    def first_classes(self, count: int) -> Self:
+        return self._subset([i for i, label in enumerate(self.targets) if label < count])
+
     def split(self, seed: int) -> tuple[Self, Self]:
         """Training and test images, with a random fifth of each class, at least one, as test."""
         by_class = defaultdict(list)
         generator = torch.Generator().manual_seed(seed)
         for index in torch.randperm(len(self), generator=generator).tolist():
             by_class[self.targets[index]].append(index)
-        test = {i for c in by_class.values() for i in c[: max(1, round(TEST_SHARE * len(c)))]}
+        test = {i for c in by_class.values() for i in c[: held_out(len(c))]}
         return self._subset(sorted(set(range(len(self))) - test)), self._subset(sorted(test))
 
     def _places(self) -> Iterator[int]:
@@ -74,3 +83,40 @@ class ImageData:
         return replace(
             self, train=self.train.first_per_class(train), test=self.test.first_per_class(test)
         )
+
+    def first_classes(self, count: int | None) -> "ImageData":
+        if count is None:
+            return self
+        if not 2 <= count <= len(self.class_names):
+            raise ValueError(f"Cannot keep {count} of the {len(self.class_names)} classes")
+        train, test = self.train.first_classes(count), self.test.first_classes(count)
+        return ImageData(train, test, self.class_names[:count])
+
+    def validation(self, train_per_class: int) -> Self:
+        """For tuning: each class's first training images, with its others as the test set."""
+        rest = self.train.after_first_per_class(train_per_class)
+        if lacking := sorted(set(self.train.targets) - set(rest.targets)):
+            raise ValueError(
+                f"The class {self.class_names[lacking[0]]!r} has no training image left for "
+                f"validation after its first {train_per_class}"
+            )
+        return replace(self, train=self.train.first_per_class(train_per_class), test=rest)
+
+    def after(self, known: Sequence[str]) -> "ImageData":
+        """Relabel for a model that knows the classes `known`: new ones get the next labels."""
+        names = [*known, *(name for name in self.class_names if name not in known)]
+        labels = [names.index(name) for name in self.class_names]
+        train, test = (
+            replace(split, targets=[labels[label] for label in split.targets])
+            for split in (self.train, self.test)
+        )
+        return ImageData(train, test, names)
+
+    def fingerprint(self) -> str:
+        """Changes with the classes and the images of either set, but not with their folder."""
+        digest = xxhash.xxh3_64(json.dumps(self.class_names).encode())
+        for split in (self.train, self.test):
+            digest.update(json.dumps(split.targets).encode())
+            for item in split.items:
+                digest.update(item.read_bytes() if isinstance(item, Path) else item.tobytes())
+        return digest.hexdigest()

@@ -18,7 +18,7 @@ def split_benchmark(
     Labels keep their meaning in `data.class_names`. If the classes do not divide evenly, the
     first tasks get one more each.
     """
-    order = shuffled(range(len(data.class_names)), class_order_seed)
+    order = shuffled(set(data.train.targets), class_order_seed)
     return split_classes(data.train, data.test, order, tasks, task_labels)
 
 

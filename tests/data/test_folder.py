@@ -101,6 +101,26 @@ def test_a_bad_layout_is_explained(tmp_path, names, message):
         load_images(tmp_path)
 
 
+@pytest.mark.parametrize("side", [9_000, 14_000])
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    write(tmp_path, "a/1.png", "a/2.png", "b/1.png")
+    (tmp_path / "b/huge.pgm").write_bytes(f"P5 {side} {side} 255 ".encode())  # No pixels follow.
+    with pytest.raises(ValueError, match=r"huge\.pgm has more than 80,000,000 pixels"):
+        load_images(tmp_path)
+
+
+def test_a_folder_is_held_as_paths_and_known_by_its_content(tmp_path):
+    names = [f"train/{name}/{i}.png" for name in "ab" for i in range(3)]
+    for copy in ("one", "two"):
+        write(tmp_path / copy, *names)
+    one, two = load_images(tmp_path / "one"), load_images(tmp_path / "two")
+    assert sorted([*one.train.items, *one.test.items]) == [tmp_path / "one" / n for n in names]
+    assert one.fingerprint() == two.fingerprint()
+    write(tmp_path / "two", names[1])
+    assert one.fingerprint() != two.fingerprint()
+
+
 @pytest.mark.parametrize("kept", [0, 45])
 def test_a_broken_image_is_named_at_once(tmp_path, kept):
     write(tmp_path, "a/1.png", "a/2.png", "b/1.png", "b/cut.png", size=(64, 64))

@@ -53,3 +53,21 @@ def test_a_shuffled_order_follows_its_seed_and_keeps_the_labels():
     assert classes_of(first.train_stream) != classes_of(other.train_stream)
     originals = {label: image for image, label in data.train}
     assert all(torch.equal(x, originals[y]) for x, y, _ in first.train_stream[0].dataset)
+
+
+def test_validation_images_are_the_training_images_left_out():
+    data = load_images("digits", train_per_class=5).first_classes(3)
+    held = data.validation(3)
+    assert (held.class_names, len(held.train), len(held.test)) == (["0", "1", "2"], 9, 6)
+    train, rest, whole = (
+        {x.tobytes() for x in s.items} for s in (held.train, held.test, data.train)
+    )
+    assert not train & rest
+    assert train | rest == whole
+
+
+def test_new_classes_are_labelled_after_the_known_ones():
+    data = load_images("digits", train_per_class=1).first_classes(3).after(["cat", "1"])
+    assert data.class_names == ["cat", "1", "0", "2"]
+    assert data.train.targets == [2, 1, 3]
+    assert classes_of(split_benchmark(data, 1).train_stream) == [[1, 2, 3]]
