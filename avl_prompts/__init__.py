@@ -12,11 +12,14 @@ if TYPE_CHECKING:
     from avl_prompts.data.streams import split_benchmark as split_benchmark
     from avl_prompts.evaluation.accuracy import PaperMetrics as PaperMetrics
     from avl_prompts.evaluation.evaluator import make_evaluator as make_evaluator
+    from avl_prompts.inference import load_model as load_model
+    from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin as ClassStatisticsPlugin
     from avl_prompts.plugins.contrast import PromptContrastPlugin as PromptContrastPlugin
     from avl_prompts.plugins.gradient_projection import (
         GradientProjectionPlugin as GradientProjectionPlugin,
     )
     from avl_prompts.protocol import Prompt as Prompt
+    from avl_prompts.strategies.best import BestPrompt as BestPrompt
     from avl_prompts.strategies.clip import CLIPPrompt as CLIPPrompt
     from avl_prompts.strategies.clip import ZeroShotCLIP as ZeroShotCLIP
     from avl_prompts.strategies.dualprompt import DualPrompt as DualPrompt
@@ -27,7 +30,9 @@ if TYPE_CHECKING:
 # and `avl_prompts.models` must be usable without Avalanche.
 _MODULES = {
     "AnalysisMetric": "analyses.metric",
+    "BestPrompt": "strategies.best",
     "CLIPPrompt": "strategies.clip",
+    "ClassStatisticsPlugin": "plugins.class_statistics",
     "CropAndFlip": "data.augment",
     "DualPrompt": "strategies.dualprompt",
     "GradientProjectionPlugin": "plugins.gradient_projection",
@@ -40,6 +45,7 @@ _MODULES = {
     "class_names_of": "data.names",
     "gaussian_benchmark": "data.gaussian",
     "load_images": "data.sources",
+    "load_model": "inference",
     "make_evaluator": "evaluation.evaluator",
     "split_benchmark": "data.streams",
 }

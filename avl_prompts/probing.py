@@ -11,15 +11,17 @@ from torch import Tensor, nn
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Afterwards each submodule has its own mode back."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+    training = {module for module in model.modules() if module.training}
+    if training:
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module in training:
-            module.training = True
+        if training:
+            model.train()  # A module's own `train` may do more than set the flags.
+            for module in model.modules():
+                module.training = module in training
 
 
 def run_with(model: nn.Module, parameters: Mapping[str, Tensor], run: Callable[[], Any]) -> None:

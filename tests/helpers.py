@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from avl_prompts import (
     L2P,
+    ClassStatisticsPlugin,
     CLIPPrompt,
     DualPrompt,
     GradientProjectionPlugin,
@@ -87,6 +88,10 @@ def make(method, **options):
 
 def both_plugins(**options):
     return [GradientProjectionPlugin(**options), PromptContrastPlugin(**options)]
+
+
+def all_plugins(**options):
+    return [*both_plugins(**options), ClassStatisticsPlugin(32)]
 
 
 def colour_images(classes=6, per_class=8, seed=0):

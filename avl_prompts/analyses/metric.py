@@ -62,6 +62,13 @@ class AnalysisMetric(PluginMetric):
         """The latest checkpoint's figures and numbers."""
         return self._values
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"checkpoints": [vars(point) for point in self.checkpoints], "due": self._due}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.checkpoints = [Checkpoint(**point) for point in state["checkpoints"]]
+        self._due = state["due"]
+
     def before_training_exp(self, strategy: Any) -> None:
         find_head(strategy.model, self.head)
         if strategy.clock.train_exp_counter == 0:

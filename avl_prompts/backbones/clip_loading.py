@@ -34,6 +34,8 @@ def load_clip(backbone: str | nn.Module) -> Any:
             f"{type(activation(model.visual)).__name__}. Build the architecture whose name ends "
             "in -quickgelu."
         )
+    if isinstance(backbone, str):
+        model.backbone_name = backbone
     return (model if isinstance(backbone, str) else copy.deepcopy(model)).cpu().float().eval()
 
 

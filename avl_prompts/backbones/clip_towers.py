@@ -1,7 +1,6 @@
 """CLIP's image tower as a timm ViT, and its text tower over embedded tokens."""
 
 import copy
-import math
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,8 @@ from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_
 from torch import Tensor, nn
 
 from avl_prompts.backbones.clip_loading import activation
-from avl_prompts.backbones.frozen import Frozen
+from avl_prompts.backbones.frozen import Frozen, probe_image
+from avl_prompts.backbones.loading import name_of
 
 
 @torch.no_grad()
@@ -43,8 +43,8 @@ def image_tower(clip: Any) -> VisionTransformer:
         "mean": pixels.get("mean", open_clip.OPENAI_DATASET_MEAN),
         "std": pixels.get("std", open_clip.OPENAI_DATASET_STD),
     }
-    shape = (1, 3, *visual.image_size)
-    image = torch.arange(math.prod(shape)).float().sin().view(shape)
+    vit.backbone_name = name_of(clip)  # type: ignore[assignment]
+    image = probe_image(3, *visual.image_size)
     expected = clip.encode_image(image)
     if not (vit.eval()(image) @ visual.proj - expected).norm() <= 1e-2 * expected.norm():
         raise ValueError(

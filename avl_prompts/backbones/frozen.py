@@ -1,9 +1,11 @@
 """Pretrained weights that nothing can train, copy or save."""
 
 import copy
+import math
 from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 class Frozen(nn.Module):
@@ -20,10 +22,15 @@ class Frozen(nn.Module):
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        return super().train(False) if self.training else self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo.update({id(weight): weight for weight in self.buffers()})
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__dict__, memo))
         return clone
+
+
+def probe_image(*shape: int) -> Tensor:
+    """A fixed batch of one prepared image, on which two models can be compared."""
+    return torch.arange(math.prod(shape)).float().sin().view(1, *shape)

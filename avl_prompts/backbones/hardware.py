@@ -4,15 +4,21 @@ from typing import Literal, get_args
 
 import torch
 
+from avl_prompts import distributed
 from avl_prompts.checks import check_choice
 
 Precision = Literal["auto", "fp32", "bf16"]
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """Check that `device` exists. "auto" is CUDA where there is one."""
+    """Check that `device` exists. "auto" is CUDA where there is one.
+
+    Under torchrun, "cuda" is the device of the process's local rank.
+    """
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(device) == "cuda" and distributed.world_size() > 1:
+        device = f"cuda:{distributed.local_rank()}"
     try:
         resolved = torch.device(device)
     except RuntimeError as error:

@@ -22,6 +22,8 @@ def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> Vision
         )
     assert isinstance(model, VisionTransformer)
     vit = model if isinstance(backbone, str) else copy.deepcopy(model)
+    if isinstance(backbone, str):
+        vit.backbone_name = backbone  # type: ignore[assignment]
     vit.reset_classifier(0)
     vit.cpu().float().eval()
     if image_size is not None:
@@ -30,6 +32,13 @@ def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> Vision
             raise ValueError(f"image_size {image_size} is not a multiple of the patch size {patch}")
         vit.set_input_size(img_size=(image_size, image_size))
     return vit
+
+
+def name_of(model: nn.Module) -> str | None:
+    """What the weights were loaded by, here or through timm. They may have changed since."""
+    config = getattr(model, "pretrained_cfg", {})
+    timms = f"{config['architecture']}.{config['tag']}" if config.get("tag") else None
+    return getattr(model, "backbone_name", timms)
 
 
 def _download(name: str) -> nn.Module:

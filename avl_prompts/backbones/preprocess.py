@@ -1,9 +1,12 @@
 """Turn a batch of images into what a backbone's weights expect."""
 
 from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
 from avl_prompts.checks import check_fractions
@@ -61,6 +64,17 @@ class Preprocess(nn.Module):
             )
         if x.dtype != torch.uint8 and not x.is_floating_point():
             raise ValueError(f"Images must be uint8 pixels or prepared floats, got {x.dtype}")
+
+
+def preprocess_for(vit: Any, test_crop: float) -> Preprocess:
+    """With a timm ViT's own size and statistics. timm keeps RGB figures for any channels."""
+    config = resolve_model_data_config(vit)
+    channels = vit.patch_embed.proj.in_channels
+    mean, std = (
+        list(values) if len(values) == channels else [fmean(values)] * channels
+        for values in (config["mean"], config["std"])
+    )
+    return Preprocess(tuple(vit.patch_embed.img_size), mean, std, test_crop)
 
 
 def _resize(x: Tensor, size: tuple[int, int]) -> Tensor:

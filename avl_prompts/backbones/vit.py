@@ -1,22 +1,19 @@
 """A frozen timm ViT that takes prompt tokens and per-layer key/value prefixes."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from statistics import fmean
 from typing import Any
 
 import torch
-from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
 from avl_prompts.backbones.block import Prefix, attention_inputs, run_block
-from avl_prompts.backbones.frozen import Frozen
-from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.frozen import Frozen, probe_image
+from avl_prompts.backbones.loading import load_vit, name_of
 from avl_prompts.backbones.memo import BatchMemo
-from avl_prompts.backbones.preprocess import Preprocess
+from avl_prompts.backbones.preprocess import preprocess_for
+from avl_prompts.backbones.stack import ALL, run_compiled, run_stack
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
-_ALL = slice(None)
 
 
 class FrozenViT(Frozen):
@@ -43,12 +40,13 @@ class FrozenViT(Frozen):
         self.depth = len(self.vit.blocks)
         self.heads: int = self.vit.blocks[0].attn.num_heads
         self.head_dim: int = self.vit.blocks[0].attn.head_dim
-        mean, std = _pixel_statistics(self.vit)
-        self.preprocess = Preprocess(tuple(self.vit.patch_embed.img_size), mean, std, test_crop)
+        self.preprocess = preprocess_for(self.vit, test_crop).eval()
+        self.compiled_sizes: set[int] = set()  # The batch sizes that run compiled.
         self._memo = BatchMemo()
-        self._check_against_timm()
+        self.name = name_of(self.vit)
+        self.probe = self._checked_output()
+        self.fingerprint: str | None = None  # Computed when a checkpoint first needs it.
         self.vit.to(dtype)
-        self.eval()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,9 +61,14 @@ class FrozenViT(Frozen):
         tokens = self.embed(images)
         return tokens, self._memo.get("query", images, lambda _: self(tokens.detach()))
 
-    def hold(self, images: Tensor | None) -> None:
-        """Compute this very batch's tokens and query at most once, until the next call."""
+    def hold(self, images: Tensor | None, query: Tensor | None = None) -> None:
+        """Compute this very batch's tokens and query at most once, until the next call.
+
+        A `query` that is given is not computed at all.
+        """
         self._memo.hold(images)
+        if images is not None and query is not None:
+            self._memo.get("query", images, lambda _: query)
 
     def patches(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.vit.num_prefix_tokens :]
@@ -95,12 +98,12 @@ class FrozenViT(Frozen):
         for layer, block in enumerate(self.vit.blocks[: last + 1]):
             prefix = prefixes.get(layer)
             if prefix is not None:
-                rows = self._pooled_rows(0) if layer == self.depth - 1 else _ALL
+                rows = self._pooled_rows(0) if layer == self.depth - 1 else ALL
                 q, k, _ = attention_inputs(block, block.norm1(x), prefix, rows)
                 weights = (q.float() @ k.float().mT * block.attn.scale).softmax(dim=-1)
                 yield layer, q, weights[..., : prefix.keys.shape[-2]]
             if layer < last:
-                x = run_block(block, x, prefix, _ALL)
+                x = run_block(block, x, prefix, ALL)
 
     def check_layers(self, layers: Iterable[int]) -> None:
         if bad := [layer for layer in layers if layer not in range(self.depth)]:
@@ -124,15 +127,13 @@ class FrozenViT(Frozen):
         return slice(start, None)
 
     def _run(self, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
-        for layer, block in enumerate(self.vit.blocks):
-            x = run_block(block, x, prefixes.get(layer), rows if layer == self.depth - 1 else _ALL)
-        return self.vit.norm(x)
+        run = run_compiled if len(x) in self.compiled_sizes else run_stack
+        return run(self.vit, x, prefixes, rows)
 
     @torch.no_grad()
-    def _check_against_timm(self) -> None:
+    def _checked_output(self) -> Tensor:
         """Catch what type checks cannot: hooks, patched methods, a new option of timm's block."""
-        shape = (1, len(self.preprocess.mean), *self.preprocess.size)
-        image = torch.arange(math.prod(shape)).float().sin().view(shape)
+        image = probe_image(len(self.preprocess.mean), *self.preprocess.size)
         expected = self.vit.forward_head(self.vit.forward_features(image), pre_logits=True)
         if not expected.isfinite().all():
             raise ValueError("The backbone's own output is not finite: check its weights")
@@ -141,13 +142,4 @@ class FrozenViT(Frozen):
                 "The backbone's own output differs from a plain ViT's on the same weights. "
                 "It has hooks, patched methods or a timm option that is not supported."
             )
-
-
-def _pixel_statistics(vit: Any) -> list[list[float]]:
-    """Mean and deviation per channel. timm keeps RGB figures for any number of channels."""
-    config = resolve_model_data_config(vit)
-    channels = vit.patch_embed.proj.in_channels
-    return [
-        list(values) if len(values) == channels else [fmean(values)] * channels
-        for values in (config["mean"], config["std"])
-    ]
+        return expected

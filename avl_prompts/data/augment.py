@@ -44,3 +44,6 @@ class CropAndFlip:
         left, top = torch.rand_like(w) * (width - w), torch.rand_like(h) * (height - h)
         index = torch.arange(count, device=x.device, dtype=x.dtype)[:, None]
         return torch.cat([index, left, top, left + w, top + h], dim=1)
+
+
+PAPERS_AUGMENT = CropAndFlip()

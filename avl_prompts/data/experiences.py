@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from avalanche.benchmarks import OnlineCLExperience
 from torch import Tensor
-from torch.utils.data import DataLoader
+
+from avl_prompts.data.loader import BatchLoader
 
 
 def is_online(experience: Any) -> bool:
@@ -14,18 +15,14 @@ def is_online(experience: Any) -> bool:
     return isinstance(experience, OnlineCLExperience)
 
 
-def ordered_loader(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
-    """A loader that leaves the global random state alone, so evaluating never alters training."""
-    return DataLoader(
-        dataset, batch_size, collate_fn=dataset.collate_fn, generator=torch.Generator(), **options
-    )
+def ordered_loader(dataset: Any, batch_size: int, **options: Any) -> BatchLoader:
+    """Whole minibatches in order, on every rank."""
+    return BatchLoader(dataset, batch_size, sharded=False, **options)
 
 
-def image_batches(
-    dataset: Any, batch_size: int, device: torch.device, workers: int = 0
-) -> Iterator[Tensor]:
+def image_batches(dataset: Any, batch_size: int, device: torch.device) -> Iterator[Tensor]:
     """The dataset's images on `device`, with its evaluation transforms."""
-    for batch in ordered_loader(dataset.eval(), batch_size, num_workers=workers):
+    for batch in ordered_loader(dataset.eval(), batch_size):
         yield batch[0].to(device)
 
 

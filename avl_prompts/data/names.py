@@ -23,6 +23,26 @@ def class_names_of(benchmark: Any, names: Sequence[str] | None = None) -> list[s
     return [names[i] for i in benchmark.classes_order_original_ids]
 
 
+def extended_names(known: list[str] | None, experience: Any) -> list[str] | None:
+    """The class names so far with those of the experience's benchmark, where it has any."""
+    benchmark = getattr(experience, "benchmark", None)
+    if not hasattr(benchmark, "classes_order"):  # Other builders may change the labels unseen.
+        return known
+    try:
+        names = class_names_of(benchmark)
+    except ValueError:
+        return known
+    names, known = [str(name) for name in names], known or []
+    for label, (old, new) in enumerate(zip(known, names, strict=False)):
+        if old != new:
+            raise ValueError(
+                f"Label {label} has meant {old!r}, and means {new!r} in this benchmark. To add new "
+                "classes, build it from images.after(strategy.class_names). If they are the same "
+                "classes, set strategy.class_names = None."
+            )
+    return max(known, names, key=len)
+
+
 def check_names_follow(experience: Any, names: Sequence[str]) -> None:
     """Refuse a dataset's own list of names for a benchmark that has renumbered its classes."""
     benchmark = getattr(experience, "benchmark", None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
+from avalanche.training import JointTraining
 from torch import Tensor
 
 from avl_prompts.data.experiences import is_online
@@ -32,6 +33,7 @@ class PaperMetrics(PluginMetric):
     def reset(self) -> None:
         self.matrices: dict[str, AccuracyMatrix] = {}
         self._tasks: list[int] = []
+        self._classes: dict[int, list[int]] = {}  # Of each task, where the benchmark lists them.
         self._stream_length: int | None = None
         self._task_free = False
         # Each evaluation stream's (correct, count) by experience, since the last training step.
@@ -56,14 +58,33 @@ class PaperMetrics(PluginMetric):
         """The accuracy on each experience of `stream` evaluated since the last training step."""
         return {i: correct / count for i, (correct, count) in self._counts.get(stream, {}).items()}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rows": {stream: matrix.rows for stream, matrix in self.matrices.items()},
+            "tasks": self._tasks,
+            "classes": self._classes,
+            "stream_length": self._stream_length,
+            "task_free": self._task_free,
+            "counts": self._counts,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        self._tasks, self._classes, self._counts = state["tasks"], state["classes"], state["counts"]
+        self._stream_length, self._task_free = state["stream_length"], state["task_free"]
+        self.matrices = {s: AccuracyMatrix(self._tasks, rows) for s, rows in state["rows"].items()}
+
     def before_training_exp(self, strategy: Any) -> None:
-        if strategy.clock.train_exp_counter == 0:
-            self.reset()  # A metric that is reused for a new strategy starts afresh.
         task = _origin_task(strategy.experience)
+        if strategy.clock.train_exp_counter == 0 or (task is not None and self._is_foreign(task)):
+            self.reset()  # For a new strategy, or a new benchmark, the tasks count from here.
         if task is None:
             self._task_free = True
         elif task is strategy.experience or self._tasks[-1:] != [task.current_experience]:
-            self._tasks.append(task.current_experience)
+            joint = isinstance(strategy, JointTraining)  # It learns all its experiences as one.
+            learned = strategy._experiences if joint else [task]
+            self._tasks.extend(experience.logging().current_experience for experience in learned)
+            self._classes[task.current_experience] = _classes_of(task)
             self._stream_length = _stream_length(task)
 
     def after_training_iteration(self, strategy: Any) -> None:
@@ -85,7 +106,8 @@ class PaperMetrics(PluginMetric):
     def after_eval_exp(self, strategy: Any) -> None:
         experience = strategy.experience
         stream, length = experience.origin_stream.name, _stream_length(experience)
-        if not self._count or is_online(experience):  # A piece of a test stream is no task.
+        # A piece of a test stream is no task, and nor is another benchmark's experience.
+        if not self._count or is_online(experience) or self._is_foreign(experience):
             return
         counts = self._counts.setdefault(stream, {})
         counts[experience.current_experience] = int(self._correct), self._count
@@ -101,6 +123,15 @@ class PaperMetrics(PluginMetric):
     def after_eval(self, strategy: Any) -> list[MetricValue]:
         step = strategy.clock.train_iterations
         return [MetricValue(self, name, value, step) for name, value in self.result().items()]
+
+    def _is_foreign(self, experience: Any) -> bool:
+        """Whether a task with its index was learned, and shares no class with it."""
+        known, own = self._classes.get(experience.current_experience), _classes_of(experience)
+        return bool(known and own and set(known).isdisjoint(own))
+
+
+def _classes_of(experience: Any) -> list[int]:
+    return sorted(map(int, getattr(experience, "classes_in_this_experience", None) or ()))
 
 
 def _origin_task(experience: Any) -> Any:

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avl_prompts.data.experiences import image_batches
+from avl_prompts.probing import evaluating
 
 
-@torch.no_grad()
 def collect_features(strategy: Any, experience: Any) -> Tensor:
     """`strategy.model.features` of the experience's images, in order, on the CPU."""
     batches = image_batches(experience.dataset, strategy.eval_mb_size, strategy.device)
-    return torch.cat([strategy.model.features(x).cpu() for x in batches])
+    with evaluating(strategy.model):
+        return torch.cat([strategy.model.features(x).cpu() for x in batches])
 
 
 def feature_drift(before: Tensor, after: Tensor) -> float:

@@ -1,6 +1,6 @@
 """The evaluator that the strategies use by default."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,24 +8,32 @@ from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
 from avalanche.logging import BaseLogger, InteractiveLogger
 from avalanche.training.plugins import EvaluationPlugin
 
+from avl_prompts import distributed
 from avl_prompts.evaluation.accuracy import PaperMetrics
 from avl_prompts.evaluation.training import EpochMetrics
 
 
-def make_evaluator(*extra_metrics: Any, loggers: Sequence[Any] | None = None) -> EvaluationPlugin:
+def make_evaluator(
+    *extra_metrics: Any, loggers: Sequence[Any] | Callable[[], Sequence[Any]] | None = None
+) -> EvaluationPlugin:
     """Avalanche's default metrics with the papers', and no read from the device in a step.
 
-    `loggers` defaults to an `InteractiveLogger`.
+    `loggers` defaults to an `InteractiveLogger`. Under torchrun, pass a function that builds
+    them: it is called on rank 0 alone.
     """
-    if loggers is None:
+    if distributed.rank():
+        loggers = []
+    elif loggers is None:
         loggers = [InteractiveLogger()]
+    elif callable(loggers):
+        loggers = loggers()
     return EvaluationPlugin(
         EpochMetrics(),
         accuracy_metrics(experience=True, stream=True),
         loss_metrics(experience=True, stream=True),
         PaperMetrics(),
         *extra_metrics,
-        loggers=loggers or [BaseLogger()],  # It drops everything. Avalanche warns if given none.
+        loggers=loggers or [AnyRankLogger()],  # Avalanche warns if given none.
     )
 
 
@@ -33,7 +41,14 @@ def silent_evaluator() -> EvaluationPlugin:
     return make_evaluator(loggers=[])
 
 
-class _Recorder(BaseLogger):
+class AnyRankLogger(BaseLogger):
+    """Drops everything. Unlike Avalanche's loggers, it can be built on any rank."""
+
+    def __init__(self) -> None:
+        pass
+
+
+class _Recorder(AnyRankLogger):
     def __init__(self) -> None:
         super().__init__()
         self.values: dict[str, Any] = {}

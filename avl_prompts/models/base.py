@@ -1,7 +1,7 @@
 """What the prompt methods share: a frozen backbone, a head, and plain logits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.checks import check_counts
+from avl_prompts.models.statistics import ClassStatistics, attach
 from avl_prompts.protocol import Prompt
 
 
@@ -22,12 +23,20 @@ class PromptModel(nn.Module, ABC):
 
     needs_boundaries: str | None = None
     """What keeps the model from learning on online streams, named as a user would know it."""
+    uses_query = False
+    """Whether inference reads the unprompted backbone's feature."""
+    growing: tuple[str, ...] = (
+        *("head.weight", "head.bias"),
+        *("head.statistics.sums", "head.statistics.counts"),
+    )
+    """The entries of the state dict that may have more rows than a checkpoint's."""
 
     def __init__(self, backbone: FrozenViT, head: int | nn.Module) -> None:
         """`head` is a number of classes for a linear head, or a module with `out_features`."""
         super().__init__()
         self.backbone = backbone
-        self.head: Any = head if isinstance(head, nn.Module) else _linear_head(backbone.width, head)
+        self.settings: dict[str, Any] = {}  # The keywords that built it, for checkpoints.
+        self.head: Any = head if isinstance(head, nn.Module) else linear_head(backbone.width, head)
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits of all classes, unmasked."""
@@ -52,6 +61,31 @@ class PromptModel(nn.Module, ABC):
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         """Called once before the first step of each experience, and never on online streams."""
 
+    def learned_parameters(self) -> int:
+        """How many numbers training has had to set so far."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        """Load a saved state dict. A model that grows as it learns first takes the saved shape.
+
+        Where the head or the pool is larger than the saved one, its other rows stay as they are.
+        """
+        statistics = None
+        if (projection := weights.get("head.statistics.projection")) is not None:
+            width, size = projection.shape
+            statistics = ClassStatistics(width, self.head.out_features, size)
+            statistics.to(self.backbone.preprocess.mean.device)
+        attach(self.head, statistics)
+        own = self.state_dict()
+        self.load_state_dict(
+            {
+                name: grown(saved, own[name])
+                if name in own and name.startswith(self.growing)
+                else saved
+                for name, saved in weights.items()
+            }
+        )
+
     @abstractmethod
     def prompt_parameters(self) -> Iterator[Prompt]: ...
 
@@ -59,7 +93,7 @@ class PromptModel(nn.Module, ABC):
     def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]: ...
 
 
-def _linear_head(width: int, num_classes: int) -> nn.Linear:
+def linear_head(width: int, num_classes: int) -> nn.Linear:
     check_counts(num_classes=num_classes)
     head = nn.Linear(width, num_classes)
     nn.init.normal_(head.weight, std=0.02)
@@ -70,3 +104,9 @@ def _linear_head(width: int, num_classes: int) -> nn.Linear:
 def uniform_parameter(*shape: int) -> nn.Parameter:
     """The papers' start for prompts and keys."""
     return nn.Parameter(torch.empty(shape).uniform_(-1, 1))
+
+
+def grown(saved: Tensor, current: Tensor) -> Tensor:
+    """`saved` on the device of `current`, followed by any further rows of that."""
+    saved = saved.to(current.device)
+    return torch.cat([saved, current.detach()[len(saved) :]]) if saved.ndim else saved

@@ -1,6 +1,6 @@
 """CLIP with one image prompt for all tasks, and a learned text context."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -20,6 +20,7 @@ class CLIPModel(PromptModel):
     """`backbone` wraps `clip`'s image tower. The features are CLIP's image embeddings."""
 
     needs_boundaries = "CLIPPrompt"
+    growing = (*PromptModel.growing, "head._extra_state")
 
     def __init__(
         self,
@@ -35,6 +36,12 @@ class CLIPModel(PromptModel):
         super().__init__(
             backbone, TextHead(clip, class_names, context, context_per, backbone.dtype)
         )
+        self.settings = {
+            "image_prompt_length": image_prompt_length,
+            "image_prompt_start": image_prompt_start,
+            "context": context,
+            "context_per": context_per,
+        }
         self.projection = ImageProjection(clip)
         check_choice("image_prompt_start", image_prompt_start, get_args(ImagePromptStart))
         self.image_prompt: nn.Parameter | None = None
@@ -51,6 +58,17 @@ class CLIPModel(PromptModel):
 
     def training_logits(self, features: Tensor) -> Tensor:
         return self.head(features, in_training=True)
+
+    def learned_parameters(self) -> int:
+        template = self.head.contexts[0].numel() if self.head.context_per == "task" else 0
+        return super().learned_parameters() - template
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        saved = sum(name.startswith("head.contexts.") for name in weights)
+        self.head.keep_contexts(saved)
+        # Classes that the checkpoint lacks keep their fresh contexts.
+        own = self.head.contexts.state_dict(prefix="head.contexts.")
+        super().restore({**own, **weights})
 
     def prompt_parameters(self) -> Iterator[Prompt]:
         """The text context is not listed: freezing it already protects earlier classes."""

@@ -26,6 +26,7 @@ class DualPromptModel(PromptModel):
     """Starts with `num_experts` experts, and adds one whenever an experience finds none left."""
 
     needs_boundaries = "DualPrompt"
+    uses_query = True
 
     def __init__(
         self,
@@ -46,6 +47,14 @@ class DualPromptModel(PromptModel):
         check_non_negative(key_loss_weight=key_loss_weight)
         if shared := sorted(set(general_layers) & set(expert_layers)):
             raise ValueError(f"Layers {shared} are in both general_layers and expert_layers")
+        self.settings = {
+            "general_layers": list(general_layers),
+            "general_length": general_length,
+            "expert_layers": list(expert_layers),
+            "expert_length": expert_length,
+            "num_experts": num_experts,
+            "key_loss_weight": key_loss_weight,
+        }
         self.key_loss_weight = key_loss_weight
         self.expert_lengths = dict.fromkeys(expert_layers, expert_length)
         self.experts_used = 0
@@ -57,7 +66,7 @@ class DualPromptModel(PromptModel):
 
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         if self.experts_used == len(self.experts):
-            self.experts.append(Expert(self.backbone, self.expert_lengths).to(self.head.weight))
+            self._add_expert()
         if self.experts_used:
             finished = self.experts[self.experts_used - 1]
             self.experts[self.experts_used].prompt.load_state_dict(finished.prompt.state_dict())
@@ -96,11 +105,26 @@ class DualPromptModel(PromptModel):
     def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
         return prefix_activations(self.backbone, x, self._current_prefixes())
 
+    def learned_parameters(self) -> int:
+        unused = self.experts[self.experts_used :].parameters()
+        return super().learned_parameters() - sum(parameter.numel() for parameter in unused)
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        count = sum(name.startswith("experts.") and name.endswith(".key") for name in weights)
+        with torch.random.fork_rng(devices=[]):
+            while len(self.experts) < count:
+                self._add_expert()
+        del self.experts[count:]
+        super().restore(weights)
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.experts_used)
 
     def set_extra_state(self, state: Tensor) -> None:
         self.experts_used = int(state)
+
+    def _add_expert(self) -> None:
+        self.experts.append(Expert(self.backbone, self.expert_lengths).to(self.head.weight))
 
     def _active_experts(self) -> list[Expert]:
         return list(self.experts)[: max(self.experts_used, 1)]

@@ -12,6 +12,9 @@ from avl_prompts.protocol import Prompt
 
 
 class L2PModel(PromptModel):
+    uses_query = True
+    growing = (*PromptModel.growing, "pool.")
+
     def __init__(
         self,
         backbone: FrozenViT,
@@ -25,6 +28,13 @@ class L2PModel(PromptModel):
     ) -> None:
         super().__init__(backbone, num_classes)
         check_non_negative(key_loss_weight=key_loss_weight)
+        self.settings = {
+            "pool_size": pool_size,
+            "top_k": top_k,
+            "prompt_length": prompt_length,
+            "key_loss_weight": key_loss_weight,
+            "diversify": diversify,
+        }
         self.key_loss_weight = key_loss_weight
         self.needs_boundaries = "L2P with diversify=True" if diversify else None
         self.pool = PromptPool(backbone.width, pool_size, top_k, prompt_length, diversify)

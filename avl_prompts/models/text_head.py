@@ -12,7 +12,6 @@ from avl_prompts.checks import check_choice, check_counts
 from avl_prompts.models.wording import tokenize_classes
 
 ContextPer = Literal["class", "task"]
-_CLASSES_PER_PASS = 128
 
 
 class TextHead(nn.Module):
@@ -76,6 +75,15 @@ class TextHead(nn.Module):
         self.live = torch.tensor(self._live, dtype=torch.long, device=self.live.device)
         self._refresh()
 
+    def keep_contexts(self, count: int) -> None:
+        """Make room for a checkpoint of `count` contexts, between two experiences."""
+        if self.context_per == "task":
+            first = self.contexts[0].detach()
+            self.contexts = nn.ParameterList(nn.Parameter(first.clone()) for _ in range(count))
+            self.owners = [0] * self.out_features
+        self._live, self.live = [], self.live[:0]
+        self.kept_contexts = torch.full_like(self.kept_contexts, torch.nan)
+
     def forward(self, features: Tensor, in_training: bool = False) -> Tensor:
         """`in_training` trusts that frozen contexts are unchanged, and reads nothing."""
         if not in_training:
@@ -96,10 +104,11 @@ class TextHead(nn.Module):
     def _refresh(self) -> None:
         # By value: version counters miss changes through `.data`.
         contexts = self._contexts(range(self.out_features))
-        stale = (contexts != self.kept_contexts).flatten(1).any(dim=1).nonzero()[:, 0]
+        stale = (contexts != self.kept_contexts).flatten(1).any(dim=1).nonzero()
         features = self.kept_features  # Replaced, never changed: a pending graph may hold it.
-        for classes in stale.split(_CLASSES_PER_PASS) if len(stale) else ():
-            features = features.index_copy(0, classes, self._encode(classes.tolist(), classes))
+        # One by one: rounding depends on a text's batch, and a resumed run has other stale ones.
+        for index in stale:
+            features = features.index_copy(0, index, self._encode(index.tolist(), index))
         self.kept_features, self.kept_contexts = features, contexts
 
     def _encode(self, classes: list[int], index: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from avl_prompts import losses
 from avl_prompts.checks import check_choice, check_non_negative
+from avl_prompts.distributed import Shard, copy_from_main, shard_of
+from avl_prompts.models.base import grown
 from avl_prompts.optimizers import add_parameters
 from avl_prompts.plugins.projector import ContrastHeads
 from avl_prompts.plugins.spaces import list_prompts
@@ -66,6 +68,7 @@ class PromptContrastPlugin(StagedPlugin):
         self.loss: nn.Module | None = None
         self.heads: ContrastHeads | None = None
         self._loss_choice = loss
+        self._width: int | None = None
         self._tap: HeadInput | None = None
         self._features: Tensor | None = None
         self._sums: Any = 0
@@ -74,6 +77,47 @@ class PromptContrastPlugin(StagedPlugin):
     @property
     def has_trained_projector(self) -> bool:
         return self.heads is not None and self.consolidations >= 2
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        loss = self._loss_choice
+        return super().settings | {
+            "contrast_weight": self.contrast_weight,
+            "previous_weight": self.previous_weight,
+            "loss": loss if isinstance(loss, str) else type(loss).__name__,
+            "head": self.head,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "width": self._width,
+            "modules": self._modules().state_dict(),
+            "previous_prompts": self.previous_prompts,
+            "sums": self._sums,
+            "steps": self._steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.previous_prompts, self._sums = state["previous_prompts"], state["sums"]
+        self._steps, self._width, self.heads, self.loss = state["steps"], None, None, None
+        if state["width"] is not None:
+            self._build(state["width"], torch.device("cpu"))
+            if self.heads and any("previous_projector" in name for name in state["modules"]):
+                self.heads.freeze_projector()
+            self._modules().load_state_dict(state["modules"])
+
+    def resume(self, strategy: Any) -> None:
+        super().resume(strategy)
+        self._modules().to(strategy.device)
+        self._sums = self._sums.to(strategy.device) if self._steps else 0
+        current = dict(strategy.model.named_parameters())
+        self.previous_prompts = {
+            name: grown(saved, current[name]) for name, saved in self.previous_prompts.items()
+        }
+
+    def own_parameters(self) -> dict[str, Tensor]:
+        return dict(self._modules().named_parameters())
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         super().before_training_exp(strategy, **kwargs)
@@ -100,17 +144,21 @@ class PromptContrastPlugin(StagedPlugin):
         tap, self._tap = self._tap, None
         self._features = tap.take()
         if self.loss is None:
-            self._build(self._features)
+            self._build(self._features.shape[1], self._features.device)
+            copy_from_main(self.own_parameters().values())
             self._join_optimizer(strategy)
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
         features, self._features = self._features, None
         assert features is not None
+        shard = shard_of(strategy)
         if isinstance(self.loss, losses.Distillation) and features.requires_grad:
-            self.loss.observe(features, strategy.loss)
+            self.loss.observe(*_over_all_ranks(features, strategy.loss, shard))
         if not self.consolidations:
             return
-        terms = self._terms(features.float(), self._previous_features(strategy).float())
+        # Batch normalisation and several of the losses need the whole minibatch.
+        pair = features.float(), self._previous_features(strategy).float()
+        terms = self._terms(*map(shard.gather, pair))
         for weight, term in zip((self.contrast_weight, self.previous_weight), terms, strict=False):
             strategy.loss = strategy.loss + weight * term
         self._sums = self._sums + torch.stack(terms).detach().double()
@@ -139,17 +187,27 @@ class PromptContrastPlugin(StagedPlugin):
         with evaluating(model):
             return stop_at_head(model, self.head, forward)
 
-    def _build(self, features: Tensor) -> None:
-        choice, width = self._loss_choice, features.shape[1]
+    def _build(self, width: int, device: torch.device) -> None:
+        choice, self._width = self._loss_choice, width
         # The run's batches and crops stay the same as without the plugin.
         with torch.random.fork_rng(devices=[]):
-            self.loss = (LOSSES[choice](width) if isinstance(choice, str) else choice).to(
-                features.device
-            )
+            self.loss = LOSSES[choice](width) if isinstance(choice, str) else choice
             if not isinstance(self.loss, losses.Distillation):
-                self.heads = ContrastHeads(width).to(features.device)
+                self.heads = ContrastHeads(width)
+        self._modules().to(device)
+
+    def _modules(self) -> nn.Module:
+        modules = {"heads": self.heads, "loss": self.loss}
+        return nn.ModuleDict({name: m for name, m in modules.items() if m is not None})
 
     def _join_optimizer(self, strategy: Any) -> None:
-        for module in (self.heads, self.loss):
-            if module is not None:
-                add_parameters(strategy.optimizer, module.parameters())
+        add_parameters(strategy.optimizer, self.own_parameters().values())
+
+
+def _over_all_ranks(features: Tensor, loss: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
+    """The whole minibatch's features, and a stand-in for its loss that has the same gradient."""
+    if shard.ranks == 1:
+        return features, loss
+    (gradient,) = torch.autograd.grad(loss, features, retain_graph=True)
+    whole = shard.gather(features.detach()).requires_grad_()
+    return whole, (whole * shard.gather(shard.weight * gradient)).sum()

@@ -1,19 +1,22 @@
 """Prompt Gradient Projection (Qiao et al., 2024) as an Avalanche plugin."""
 
 import math
+import zlib
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from avl_prompts.checks import check_choice, check_counts, check_fractions
-from avl_prompts.data.experiences import image_batches, is_online
-from avl_prompts.plugins.spaces import GramSums, from_rows, list_prompts, parameter_rows
-from avl_prompts.plugins.stages import StagedPlugin
+from avl_prompts.data.experiences import is_online
+from avl_prompts.distributed import shard_of
+from avl_prompts.models.base import grown
+from avl_prompts.plugins.protection import Protected, Protection
+from avl_prompts.plugins.spaces import GramSums, list_prompts
+from avl_prompts.plugins.stages import StagedPlugin, random_order, sharded_batches
 from avl_prompts.plugins.subspace import Subspace, stacked, summed
-from avl_prompts.protocol import Prompt
 
-_COMBINE = {"stacked": stacked, "summed": summed}
+_COMBINE = {"stacked": stacked, "summed": summed, "random": stacked}
 
 
 class GradientProjectionPlugin(StagedPlugin):
@@ -28,6 +31,7 @@ class GradientProjectionPlugin(StagedPlugin):
         pool_key_threshold: The same for the keys of a prompt pool.
         space: How a space with several sources, such as patch tokens and prompts, joins them.
             "stacked" protects each. "summed" is the paper's, and protects only their sum.
+            "random" is a control: it protects as many directions as "stacked", chosen at random.
         protect_values: Whether value prefixes are protected too. The paper protects only keys.
         project_step: Whether the optimizer's step is projected as well as the gradient. The
             paper projects only the gradient, which Adam, momentum and weight decay undo in part.
@@ -41,7 +45,7 @@ class GradientProjectionPlugin(StagedPlugin):
         threshold: float = 0.5,
         *,
         pool_key_threshold: float = 0.97,
-        space: Literal["stacked", "summed"] = "stacked",
+        space: Literal["stacked", "summed", "random"] = "stacked",
         protect_values: bool = True,
         project_step: bool = True,
         num_samples: int = 768,
@@ -59,39 +63,52 @@ class GradientProjectionPlugin(StagedPlugin):
         self.num_samples = num_samples
         self.subspaces: dict[str, Subspace] = {}
         self._sums = GramSums({})
-        self._starts: list[tuple[Prompt, Tensor]] = []
+        self._starts: dict[str, Tensor] = {}  # The protected prompts as the stage found them.
+        self._protection = Protection([])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        names = ("threshold", "pool_key_threshold", "space", "protect_values", "project_step")
+        return super().settings | {name: getattr(self, name) for name in (*names, "num_samples")}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "subspaces": {name: vars(subspace) for name, subspace in self.subspaces.items()},
+            "grams": self._sums.grams,
+            "starts": self._starts,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.subspaces = {name: Subspace(0, 0) for name in state["subspaces"]}
+        for name, subspace in self.subspaces.items():
+            vars(subspace).update(state["subspaces"][name])
+        self._sums, self._starts, self._protection = GramSums({}), state["starts"], Protection([])
+        self._sums.grams = state["grams"]
+
+    def resume(self, strategy: Any) -> None:
+        super().resume(strategy)
+        for subspace in self.subspaces.values():
+            subspace.basis = subspace.basis.to(strategy.device)
+        if self.stage_updates:
+            grams = self._sums.grams
+            self._open_stage(strategy, self._starts)
+            self._sums.grams = {
+                space: {source: gram.to(strategy.device) for source, gram in found.items()}
+                for space, found in grams.items()
+            }
 
     def begin_stage(self, strategy: Any) -> None:
-        prompts = [
-            prompt
-            for prompt in list_prompts(strategy.model)
-            if self.protect_values or prompt.kind != "prefix_values"
-        ]
-        spaces = {prompt.space: prompt for prompt in prompts}
+        self._open_stage(strategy, {})
         if not self.subspaces:  # A model that breaks the protocol fails before training.
-            self._add_images(GramSums(spaces), strategy, [0])
-        self._sums = GramSums(spaces)
-        self._starts = [
-            (prompt, prompt.parameter.detach().to(torch.float64, copy=True))
-            for prompt in prompts
-            if prompt.space in self.subspaces and prompt.parameter.requires_grad
-        ]
+            self._add_images(GramSums(self._sums.spaces), strategy, [0])
 
-    @torch.no_grad()
     def before_update(self, strategy: Any, **kwargs: Any) -> None:
-        for prompt, _ in self._starts:
-            if (grad := prompt.parameter.grad) is not None:
-                grad.sub_(self._protected_part(grad, prompt))
+        self._protection.project_gradients()
 
-    @torch.no_grad()
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        if not self.project_step:
-            return
-        for prompt, start in self._starts:
-            if prompt.parameter.grad is not None:
-                # Earlier steps are already orthogonal, so projecting the whole move since the
-                # start projects this step, and rounding cannot build up in the subspace.
-                prompt.parameter.sub_(self._protected_part(prompt.parameter - start, prompt))
+        if self.project_step:
+            self._protection.project_moves()
 
     def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
         if is_online(strategy.experience):
@@ -99,12 +116,13 @@ class GradientProjectionPlugin(StagedPlugin):
             x = strategy.mb_x[: self.num_samples]
             stride = math.ceil(self.consolidate_every * strategy.train_mb_size / self.num_samples)
             if (self.consolidate_every - 1 - self.stage_updates) % stride == 0:
-                self._sums.add(strategy.model, x)
+                self._sums.add(strategy.model, x, shard_of(strategy))
         super().after_training_iteration(strategy, **kwargs)
 
     def consolidate(self, strategy: Any, workers: int) -> None:
         if not is_online(strategy.experience):
-            self._add_images(self._sums, strategy, self._sample(strategy), workers)
+            sample = random_order(strategy)[: self.num_samples]
+            self._add_images(self._sums, strategy, sample, workers)
         for space, grams in self._sums.result().items():
             gram = _COMBINE[self.space](grams)
             if space not in self.subspaces:
@@ -115,23 +133,36 @@ class GradientProjectionPlugin(StagedPlugin):
             energy = subspace.extend(gram, threshold)
             self.log(strategy, f"Projection_Rank/{space}", sum(subspace.ranks) / len(gram))
             self.log(strategy, f"Projection_Energy/{space}", energy.mean().item())
-        self._sums, self._starts = GramSums({}), []
+        self._sums, self._starts, self._protection = GramSums({}), {}, Protection([])
 
-    def _protected_part(self, change: Tensor, prompt: Prompt) -> Tensor:
-        rows = parameter_rows(change, prompt.kind)
-        return from_rows(self.subspaces[prompt.space].component(rows), prompt)
+    def _open_stage(self, strategy: Any, saved_starts: dict[str, Tensor]) -> None:
+        prompts = [
+            prompt
+            for prompt in list_prompts(strategy.model)
+            if self.protect_values or prompt.kind != "prefix_values"
+        ]
+        self._sums = GramSums({prompt.space: prompt for prompt in prompts})
+        names = {id(parameter): name for name, parameter in strategy.model.named_parameters()}
+        self._starts, protected = {}, []
+        for prompt in prompts:
+            if prompt.space in self.subspaces and prompt.parameter.requires_grad:
+                name = names[id(prompt.parameter)]
+                start = prompt.parameter.detach().to(torch.float64, copy=True)
+                start = self._starts[name] = grown(saved_starts.get(name, start), start)
+                protected.append(Protected(prompt, start, self._basis(prompt.space)))
+        self._protection = Protection(protected)
 
-    def _sample(self, strategy: Any) -> list[int]:
-        # A private generator: the run's batches and crops are the same without the plugin.
-        seed = (torch.initial_seed() + strategy.clock.train_exp_counter) % 2**63
-        order = torch.randperm(
-            len(strategy.experience.dataset), generator=torch.Generator().manual_seed(seed)
+    def _basis(self, space: str) -> Tensor:
+        subspace = self.subspaces[space]
+        return (
+            subspace.random_basis(zlib.crc32(space.encode()))
+            if self.space == "random"
+            else subspace.basis
         )
-        return order[: self.num_samples].tolist()
 
     def _add_images(
         self, sums: GramSums, strategy: Any, indices: list[int], workers: int = 0
     ) -> None:
         dataset = strategy.experience.dataset.subset(indices)
-        for x in image_batches(dataset, strategy.train_mb_size, strategy.device, workers):
-            sums.add(strategy.model, x)
+        for x, _, shard in sharded_batches(strategy, dataset, workers):
+            sums.add(strategy.model, x, shard)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from avl_prompts.distributed import Shard
 from avl_prompts.plugins.subspace import gram_matrix
 from avl_prompts.probing import evaluating
 from avl_prompts.protocol import Prompt, Prompted, PromptKind
@@ -45,19 +46,14 @@ def parameter_rows(tensor: Tensor, kind: PromptKind) -> Tensor:
     return tensor.mT if kind == "prefix_values" else tensor
 
 
-def from_rows(rows: Tensor, prompt: Prompt) -> Tensor:
-    """The inverse of `parameter_rows`."""
-    return rows.mT if prompt.kind == "prefix_values" else rows.view(prompt.parameter.shape)
-
-
 class GramSums:
     """For each space, the Gram matrix of each of its sources, summed over batches."""
 
     def __init__(self, spaces: Mapping[str, Prompt]) -> None:
         self.spaces = spaces
-        self._grams: dict[str, dict[int, Tensor]] = {space: {} for space in spaces}
+        self.grams: dict[str, dict[int, Tensor]] = {space: {} for space in spaces}
 
-    def add(self, model: nn.Module, x: Tensor) -> None:
+    def add(self, model: nn.Module, x: Tensor, shard: Shard) -> None:
         """Reads nothing from the device."""
         assert isinstance(model, Prompted)
         sources: Counter[str] = Counter()
@@ -65,17 +61,17 @@ class GramSums:
             for space, activations in model.prompt_activations(x):
                 if space in self.spaces:
                     gram = gram_matrix(_activation_rows(activations, self.spaces[space]))
-                    grams = self._grams[space]
-                    grams[sources[space]] = gram + grams.get(sources[space], 0)
+                    grams = self.grams[space]
+                    grams[sources[space]] = shard.sum(gram) + grams.get(sources[space], 0)
                     sources[space] += 1
         if missing := [space for space in self.spaces if space not in sources]:
             raise ValueError(f"prompt_activations() yields nothing for the space {missing[0]!r}")
 
     def result(self) -> dict[str, list[Tensor]]:
-        for space, found in self._grams.items():
+        for space, found in self.grams.items():
             if not all(gram.isfinite().all() for gram in found.values()):
                 raise FloatingPointError(f"The activations of space {space!r} are not finite")
-        return {space: list(found.values()) for space, found in self._grams.items() if found}
+        return {space: list(found.values()) for space, found in self.grams.items() if found}
 
 
 def _activation_rows(activations: Tensor, prompt: Prompt) -> Tensor:

@@ -1,12 +1,17 @@
 """When a plugin consolidates: after each experience, or every so many updates without them."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
+from torch import Tensor
 
 from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import is_online
+from avl_prompts.data.loader import BatchLoader
+from avl_prompts.distributed import Shard, shard_of
 
 
 class StagedPlugin(SupervisedPlugin):
@@ -30,7 +35,24 @@ class StagedPlugin(SupervisedPlugin):
     def consolidate(self, strategy: Any, workers: int) -> None:
         """Called after a stage's last step. `workers` is the loader's `num_workers`."""
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a checkpoint's plugin must have been built with."""
+        return {"consolidate_every": self.consolidate_every}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"consolidations": self.consolidations, "stage_updates": self.stage_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The tensors may be on any device. `resume` must follow."""
+        self.consolidations, self.stage_updates = state["consolidations"], state["stage_updates"]
+
+    def resume(self, strategy: Any) -> None:
+        """Take up the loaded state with `strategy`, whose model has been loaded too."""
+        self._clock = strategy.clock
+
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        shard_of(strategy)
         if (self.consolidations or self.stage_updates) and strategy.clock is not self._clock:
             raise ValueError(
                 f"This {type(self).__name__} holds the state of another strategy's run. "
@@ -60,3 +82,19 @@ class StagedPlugin(SupervisedPlugin):
         self.consolidate(strategy, num_workers)
         self.consolidations += 1
         self.stage_updates = 0
+
+
+def random_order(strategy: Any) -> list[int]:
+    """Of the experience's images. The run's batches and crops stay as they are without it."""
+    seed = (torch.initial_seed() + strategy.clock.train_exp_counter) % 2**63
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randperm(len(strategy.experience.dataset), generator=generator).tolist()
+
+
+def sharded_batches(
+    strategy: Any, dataset: Any, workers: int
+) -> Iterator[tuple[Tensor, Tensor, Shard]]:
+    """This rank's unaugmented images of each minibatch and their labels, on the device."""
+    loader = BatchLoader(dataset.eval(), strategy.train_mb_size, num_workers=workers)
+    for x, labels, *_ in loader:
+        yield x.to(strategy.device), labels.to(strategy.device).long(), loader.shard

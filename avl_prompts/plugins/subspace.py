@@ -63,9 +63,13 @@ class Subspace:
         self.basis = torch.nn.utils.rnn.pad_sequence([b.T for b in new], batch_first=True).mT
         return (self.basis * (gram @ self.basis)).sum(dim=(1, 2))
 
-    def component(self, rows: Tensor) -> Tensor:
-        """The part of `rows` (groups, n, dim) that lies in the subspace."""
-        return rows.double() @ self.basis @ self.basis.mT
+    def random_basis(self, seed: int) -> Tensor:
+        """Like `basis`, in random directions. Those of a lower rank stay among them."""
+        groups, dim, rank = self.basis.shape
+        generator = torch.Generator().manual_seed(seed)
+        noise = torch.randn(groups, dim, dim, dtype=torch.float64, generator=generator)
+        owned = torch.arange(rank) < torch.tensor(self.ranks)[:, None, None]
+        return (torch.linalg.qr(noise).Q[..., :rank] * owned).to(self.basis.device)
 
 
 def _extend(basis: Tensor, gram: Tensor, threshold: float) -> Tensor:

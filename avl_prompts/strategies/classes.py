@@ -54,6 +54,20 @@ class SeenClasses:
         self.history.append(labels)
         self._update_masks()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": [sorted(labels) for labels in self.history],
+            "batches": self._batches,
+            "last_batch": self._last_batch,
+            "seen": self.evaluation_mask(None),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = [{(label, task) for label, task in labels} for labels in state["history"]]
+        self._batches, saved = state["batches"], state["last_batch"]
+        self._last_batch.fill_(_NEVER)[: len(saved)] = saved
+        self._update_masks()
+
     def check_batch(self, labels: Tensor) -> None:
         """Check an online minibatch's labels, while they are still on the host."""
         self._check_range("A minibatch", {whole_number(label) for label in labels.tolist()})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Literal, Unpack, get_args
+from typing import Any, Unpack, get_args
 
 import torch
 
@@ -15,10 +15,9 @@ from avl_prompts.data.names import check_names_follow
 from avl_prompts.models.clip import CLIPModel, ImagePromptStart
 from avl_prompts.models.text_head import ContextPer
 from avl_prompts.models.wording import class_words
-from avl_prompts.strategies.schedule import TaskSchedule
+from avl_prompts.strategies.schedule import Schedule, TaskSchedule
 from avl_prompts.strategies.template import PromptTemplate, TemplateOptions
 
-Schedule = Literal["cosine", "constant"]
 _MOMENTUM_SGD = partial(torch.optim.SGD, momentum=0.9)
 
 
@@ -45,6 +44,7 @@ class CLIPPrompt(PromptTemplate):
     """
 
     default_epochs = 5
+    takes_class_names = True
     PROJECTION_THRESHOLD = 0.9
     AUGMENT = CropAndFlip(min_area=0.5)
     PAPER: Mapping[str, Any] = MappingProxyType(
@@ -77,7 +77,6 @@ class CLIPPrompt(PromptTemplate):
         check_choice("schedule", schedule, get_args(Schedule))
         check_counts(image_prompt_length=image_prompt_length or None)
         check_positive(lr=lr, first_task_lr=first_task_lr, image_lr_scale=image_lr_scale)
-        self.class_names = list(class_names)
         clip = load_clip(options.get("backbone", DEFAULT_CLIP))
         options["backbone"] = image_tower(clip)
         options.setdefault("optimizer", _MOMENTUM_SGD)
@@ -98,6 +97,7 @@ class CLIPPrompt(PromptTemplate):
             train_mb_size=train_mb_size,
             **options,
         )
+        self.class_names: list[str] = list(class_names)
         self.classes.limit = f"class_names has {len(class_names)} names, which"
         if (prompt := self.model.image_prompt) is not None:
             group = self.optimizer.param_groups[0]

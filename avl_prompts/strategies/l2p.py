@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Unpack
 
+from torch import Tensor
+
 from avl_prompts.models.l2p import L2PModel
 from avl_prompts.strategies.template import PromptTemplate, TemplateOptions
 
@@ -15,6 +17,7 @@ class L2P(PromptTemplate):
     `PromptTemplate` describes the other keywords.
     """
 
+    model: L2PModel
     default_epochs = 5
 
     def __init__(
@@ -44,3 +47,12 @@ class L2P(PromptTemplate):
             train_mb_size=train_mb_size,
             **options,
         )
+
+    def forward(self) -> Tensor:
+        if self.shard.ranks == 1 or not self.model.training:
+            return super().forward()
+        uses = self.model.pool.uses  # Each process counts its own images' picks.
+        before = uses.clone()
+        logits = super().forward()
+        uses.copy_(before + self.shard.sum(uses - before))
+        return logits

@@ -7,17 +7,18 @@ from typing import Any
 from avl_prompts.data.experiences import is_online
 
 
-def of_one_kind(experiences: Iterable[Any]) -> tuple[bool, Iterator[Any]]:
-    """Whether the experiences are online, and all of them, checked as they are read."""
+def of_one_kind(experiences: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
+    """The first experience or None, and all of them, checked against it as they are read."""
     remaining = iter(experiences)
     first = list(islice(remaining, 1))
     online = any(map(is_online, first))
-    return online, (_checked(experience, online) for experience in chain(first, remaining))
+    checked = (_checked(experience, online) for experience in chain(first, remaining))
+    return next(iter(first), None), checked
 
 
 def check_online(strategy: Any, eval_streams: Any) -> None:
-    if strategy.model.needs_boundaries or strategy.classes.scenario == "task":
-        culprit = strategy.model.needs_boundaries or "scenario='task'"
+    if strategy.needs_boundaries or strategy.classes.scenario == "task":
+        culprit = strategy.needs_boundaries or "scenario='task'"
         raise ValueError(
             f"{culprit} needs task boundaries, so it cannot learn from an online or task-free "
             "stream. For a single pass, train on the unsplit tasks with train_epochs=1."

@@ -1,9 +1,11 @@
 """A learning rate schedule that starts again with each task."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from avalanche.core import SupervisedPlugin
+
+Schedule = Literal["cosine", "constant"]
 
 
 class TaskSchedule(SupervisedPlugin):
@@ -20,13 +22,24 @@ class TaskSchedule(SupervisedPlugin):
         self._rates: list[float] = []
         self._steps = 1
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"first_scale": self.first_scale, "cosine": self.cosine}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty: the schedule follows the strategy's clock."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self._steps = strategy.train_epochs * len(strategy.dataloader)
 
     def before_update(self, strategy: Any, **kwargs: Any) -> None:
         clock = strategy.clock
         scale = 1.0 if clock.train_exp_counter else self.first_scale
-        if self.cosine:
+        if self.cosine and not strategy.online:
             scale *= (1 + math.cos(math.pi * min(clock.train_exp_iterations / self._steps, 1))) / 2
         self._rates = [group["lr"] for group in strategy.optimizer.param_groups]
         for group in strategy.optimizer.param_groups:

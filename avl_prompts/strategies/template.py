@@ -1,60 +1,49 @@
 """The Avalanche template that all prompt strategies share."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
-from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
+from avl_prompts import distributed
 from avl_prompts.backbones.hardware import Precision, resolve_device, resolve_dtype
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
-from avl_prompts.checks import check_counts, check_positive
-from avl_prompts.data.augment import CropAndFlip
-from avl_prompts.data.experiences import ordered_loader
-from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
+from avl_prompts.data.augment import PAPERS_AUGMENT
+from avl_prompts.data.loader import BatchLoader
+from avl_prompts.data.names import extended_names
+from avl_prompts.distributed import Shard
+from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
 from avl_prompts.models.base import PromptModel
-from avl_prompts.optimizers import add_parameters
-from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
-from avl_prompts.strategies.guards import FiniteGuard, check_keywords
-from avl_prompts.strategies.online import check_online, of_one_kind
-from avl_prompts.strategies.periodic import StreamPeriodicEval
+from avl_prompts.optimizers import adam, add_parameters
+from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
+from avl_prompts.strategies.classes import Scenario, SeenClasses
+from avl_prompts.strategies.queries import QueryCache
 from avl_prompts.strategies.resting import resting_rows
+from avl_prompts.strategies.rules import PevalMode, SharedOptions, SharedRules, check_options
+from avl_prompts.strategies.saving import collect_state, restore_state
 
-_PAPERS_AUGMENT = CropAndFlip()
 
-
-class TemplateOptions(TypedDict, total=False):
+class TemplateOptions(SharedOptions, total=False):
     """The keywords of `PromptTemplate` whose default is the same for every method."""
 
-    backbone: str | nn.Module
-    image_size: int | None
-    precision: Precision
-    train_epochs: int | None
-    scenario: Scenario
     recent_batches: int
-    augment: Augment | None
-    test_crop: float
-    optimizer: Callable[..., Optimizer]
-    max_grad_norm: float | None
-    eval_mb_size: int | None
-    device: str | torch.device
-    plugins: Sequence[Any] | None
-    evaluator: Any
-    eval_every: int
-    peval_mode: Literal["experience", "epoch", "iteration"]
+    peval_mode: PevalMode
+    compile: bool
+    query_cache_mb: float
 
 
-class PromptTemplate(SupervisedTemplate):
+class PromptTemplate(SharedRules, SupervisedTemplate):
     """Trains the `PromptModel` that `build_model` makes from the frozen backbone.
 
     Keywords not listed here are Avalanche's.
 
     Args:
+        train_mb_size: Under torchrun, the size of the minibatch that the processes share.
         train_epochs: By default `default_epochs`, and one pass on an online stream.
         backbone: A timm ViT, which is copied, or the name of a pretrained one.
         image_size: The side that images are resized to. By default the backbone's own.
@@ -69,11 +58,16 @@ class PromptTemplate(SupervisedTemplate):
         max_grad_norm: The gradient's norm is clipped to this. None turns clipping off.
         device: "auto" is CUDA where there is one.
         evaluator: By default `make_evaluator()`. None computes the same metrics in silence.
+        compile: Run full minibatches through `torch.compile`, and on CUDA as CUDA graphs.
+        query_cache_mb: The memory for test images' queries, which L2P and DualPrompt then do not
+            compute again at each evaluation. 0 turns this off.
     """
 
     model: PromptModel
     mb_output: Tensor
-    default_epochs = 1
+    loss: Tensor
+    takes_class_names = False
+    """Whether `class_names` is the user's. Otherwise it is read from the benchmark, if there."""
 
     def __init__(
         self,
@@ -87,113 +81,74 @@ class PromptTemplate(SupervisedTemplate):
         precision: Precision = "auto",
         scenario: Scenario = "class",
         recent_batches: int = 1,
-        augment: Augment | None = _PAPERS_AUGMENT,
+        augment: Augment | None = PAPERS_AUGMENT,
         test_crop: float = 1.0,
-        optimizer: Callable[..., Optimizer] = torch.optim.Adam,
+        optimizer: Callable[..., Optimizer] = adam,
         max_grad_norm: float | None = 1.0,
         eval_mb_size: int | None = 128,
         device: str | torch.device = "auto",
         plugins: Sequence[Any] | None = None,
         evaluator: Any = make_evaluator,
         eval_every: int = -1,
-        peval_mode: Literal["experience", "epoch", "iteration"] = "epoch",
+        peval_mode: PevalMode = "epoch",
+        compile: bool = False,
+        query_cache_mb: float = 256,
     ) -> None:
-        check_counts(
-            train_mb_size=train_mb_size, train_epochs=train_epochs, eval_mb_size=eval_mb_size
-        )
-        check_positive(lr=lr, max_grad_norm=max_grad_norm)
-        if not callable(optimizer):
-            raise TypeError(
-                "optimizer must build an optimizer, as torch.optim.AdamW or "
-                "functools.partial(torch.optim.SGD, momentum=0.9) do"
-            )
+        sizes = {"train_mb_size": train_mb_size, "eval_mb_size": eval_mb_size}
+        check_options(optimizer, lr, max_grad_norm, train_epochs=train_epochs, **sizes)
         device = resolve_device(device)
+        distributed.join(device)
         dtype = resolve_dtype(precision, device)
         frozen = FrozenViT(backbone, image_size=image_size, dtype=dtype, test_crop=test_crop)
         model = build_model(frozen).to(device)
-        self.classes = SeenClasses(model.head.out_features, scenario, recent_batches, device)
-        self.online = False  # Whether the latest call of `train` was given an online stream.
-        self.augment = augment
-        self.max_grad_norm = max_grad_norm
-        self._guard = FiniteGuard(device)
-        self._labels: list[Labels] = []
+        distributed.copy_from_main(model.parameters())
+        classes = SeenClasses(model.head.out_features, scenario, recent_batches, device)
+        self.needs_boundaries = model.needs_boundaries
+        self.lr = lr
+        self.class_names: list[str] | None = None
+        self.shard = Shard()  # This process's rows of the current minibatch.
+        self._queries = QueryCache(query_cache_mb)
         self._method_loss: Tensor | float = 0.0
-        self._eval_loss: Tensor | None = None
         super().__init__(
             model=model,
             optimizer=optimizer(model.parameters(), lr=lr),
-            criterion=self.classes.training_loss,
-            train_mb_size=train_mb_size,
+            criterion=classes.training_loss,
             train_epochs=train_epochs,
-            eval_mb_size=eval_mb_size,
             device=device,
             plugins=plugins,
             evaluator=silent_evaluator if evaluator is None else evaluator,
             eval_every=eval_every,
             peval_mode=peval_mode,
+            **sizes,
         )
-        periodic = StreamPeriodicEval(eval_every, peval_mode)
-        self.plugins[:] = [periodic if type(p) is PeriodicEval else p for p in self.plugins]
+        self.set_rules(classes, frozen.preprocess, augment, max_grad_norm)
+        if compile:  # Other sizes are rare, and each would be compiled on its own.
+            place = distributed.rank(), distributed.world_size()
+            full = self.train_mb_size, self.eval_mb_size
+            frozen.compiled_sizes = {len(Shard(size, *place).rows) for size in full}
+        if distributed.rank():
+            self.evaluator.loggers = []
 
-    @property
-    def train_epochs(self) -> int:
-        if self._train_epochs is None:
-            return 1 if self.online else self.default_epochs
-        return self._train_epochs
+    def save(self, folder: str | Path, extra: Any = None) -> None:
+        """Write everything that training needs to go on, without the backbone.
 
-    @train_epochs.setter
-    def train_epochs(self, epochs: int | None) -> None:
-        self._train_epochs = epochs
-
-    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
-        """Check the experiences, then train on each. Returns the metrics of this call.
-
-        An online stream is read once, and each sub-experience is checked when its turn comes.
+        An earlier checkpoint in `folder` is replaced in one step. `extra` may hold tensors,
+        numbers and strings in lists and dictionaries, and is returned by `load`. Under torchrun,
+        call this on every rank: rank 0 writes.
         """
-        check_keywords(kwargs, self.plugins)
-        self.online, experiences = of_one_kind(_as_iterable(experiences))
-        if self.online:
-            check_online(self, eval_streams)
-            eval_streams = eval_streams or []  # Avalanche's default would read the stream ahead.
-        else:
-            experiences = list(experiences)
-            self.check_experiences(experiences)
-            self._labels = self.classes.check_training(experiences)
-        with new_metrics(self.evaluator) as metrics:
-            super().train(experiences, eval_streams, **kwargs)
-        return metrics
+        state = collect_state(self) | {"extra": extra}
+        distributed.on_main(lambda: write_checkpoint(Path(folder).expanduser(), state))
 
-    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        """Evaluate on an experience or a stream. Returns the metrics of this call."""
-        check_keywords(kwargs, self.plugins)
-        experiences = list(_as_iterable(exp_list))
-        self.check_experiences(experiences)
-        self.classes.check_evaluation(experiences)
-        with new_metrics(self.evaluator) as metrics:
-            super().eval(experiences, **kwargs)
-        return metrics
+    def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
+        """Go on from a checkpoint, or from a run's folder. A refused one changes nothing.
 
-    def check_experiences(self, experiences: Sequence[Any]) -> None:
-        """A method's own checks, before the tasks are trained on or evaluated."""
-
-    def make_train_dataloader(
-        self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
-    ) -> None:
-        # Avalanche's own reads task labels to rebalance the batches, or ignores `collate_fn`.
-        self.dataloader = DataLoader(
-            self.adapted_dataset,
-            self.train_mb_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            collate_fn=self.adapted_dataset.collate_fn,
-            **self._loader_options(**kwargs),
-        )
-        if len(self.dataloader) == 0:
-            raise ValueError("With drop_last=True, this experience does not fill one minibatch")
-
-    def make_eval_dataloader(self, **kwargs: Any) -> None:
-        options = self._loader_options(**kwargs)
-        self.dataloader = ordered_loader(self.adapted_dataset, self.eval_mb_size, **options)
+        The strategy must have been built as the saved one was, except that it may have more
+        classes and a larger pool. `allow` names the training settings that differ on purpose,
+        such as "lr". The global random state becomes the saved one.
+        """
+        state = distributed.on_main(lambda: read_checkpoint(folder))
+        restore_state(self, state, allow)
+        return state["extra"]
 
     def check_model_and_optimizer(
         self, reset_optimizer_state: bool | None = None, **kwargs: Any
@@ -216,26 +171,24 @@ class PromptTemplate(SupervisedTemplate):
         if self.is_training:
             features, self._method_loss = self.model.training_features(self.mb_x)
             return self.model.training_logits(features)
-        tasks = self.mb_task_id if self.classes.scenario == "task" else None
+        tasks = self._known_tasks()
         experience = None if tasks is None else self.classes.experience_of(tasks)
         logits = self.model.head(self.model.features(self.mb_x, experience))
-        mask = self.classes.evaluation_mask(tasks).expand_as(logits)
-        # An image's own class joins in its loss, which so stays finite for tasks yet to come.
-        own = mask.scatter(1, self.mb_y[:, None], True)
-        self._eval_loss = masked_cross_entropy(logits, self.mb_y, own)
-        self._guard.record(self._eval_loss)
-        return logits.masked_fill(~mask, -torch.inf)
+        return self._among_rivals(self._for_metrics(logits))
 
     def criterion(self) -> Tensor:
-        if self.is_training:
-            loss, self._method_loss = super().criterion() + self._method_loss, 0.0
-            return loss
-        assert self._eval_loss is not None
-        return self._eval_loss
+        loss, self._method_loss = super().criterion() + self._method_loss, 0.0
+        return loss
+
+    def backward(self) -> None:
+        super().backward()
+        if self.shard.ranks > 1:
+            self.loss = self.loss.detach()
+            gradients = [p.grad for p in self._optimized() if p.grad is not None]
+            self.shard.average([self.loss, *gradients])
+            self.mb_output = self._for_metrics(self.mb_output.detach())
 
     def optimizer_step(self) -> None:
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        self._guard.clip_and_record(self.loss, parameters, self.max_grad_norm)
         with resting_rows(self.optimizer, self.model.head.parameters() if self.online else ()):
             super().optimizer_step()
 
@@ -244,40 +197,50 @@ class PromptTemplate(SupervisedTemplate):
             super().training_epoch(**kwargs)
         finally:
             self.model.backbone.hold(None)
-        self._guard.check(self.model)
 
     def eval_epoch(self, **kwargs: Any) -> None:
-        super().eval_epoch(**kwargs)
-        self._guard.check(self.model)
+        self._queries.follow(self.model.backbone)
+        try:
+            super().eval_epoch(**kwargs)
+        finally:
+            self.model.backbone.hold(None)
+
+    def _check_distributed_training_compatibility(self) -> bool:
+        """Avalanche's warning is of its own, unused, support. Here a plugin needs none."""
+        return True
+
+    def _check_training(self, first: Any) -> None:
+        if not self.takes_class_names:
+            self.class_names = extended_names(self.class_names, first)
+
+    def _before_training(self, **kwargs: Any) -> None:
+        distributed.share_random_state()
+        distributed.copy_from_main(self.model.parameters())
+        super()._before_training(**kwargs)
 
     def _before_forward(self, **kwargs: Any) -> None:
         super()._before_forward(**kwargs)
         self.model.backbone.hold(self.mb_x)  # A plugin's own pass then repeats no query.
 
     def _unpack_minibatch(self) -> None:
-        streaming = self.online and self.is_training
-        if streaming:
-            self.classes.check_batch(self.mb_y)
+        if distributed.world_size() > 1:
+            if not isinstance(self.dataloader, BatchLoader):
+                raise ValueError(
+                    "A plugin replaced the data loader, as Avalanche's replay does. That works "
+                    "with one process only."
+                )
+            self.shard = self.dataloader.shard
+        backbone = self.model.backbone
+        if backbone.compiled_sizes and self.device.type == "cuda":
+            torch.compiler.cudagraph_mark_step_begin()
+        reuses = self.model.uses_query and not self.is_training
+        key = self._queries.key(self.mb_x) if reuses else None
         super()._unpack_minibatch()
-        augment = self.augment if self.is_training else None
-        self.mbatch[0] = self.model.backbone.preprocess(self.mbatch[0], augment)
-        self.mbatch[1] = self.mbatch[1].long()
-        if streaming:
-            self.classes.add_batch(self.mb_y)
+        if key is not None:
+            x = self.mb_x
+            backbone.hold(x, self._queries.get(key, lambda: backbone.embed_and_query(x)[1]))
 
-    def _loader_options(
-        self,
-        num_workers: int = 0,
-        pin_memory: bool | None = None,
-        persistent_workers: bool = False,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        return {
-            "num_workers": num_workers,
-            "pin_memory": self.device.type == "cuda" if pin_memory is None else pin_memory,
-            "persistent_workers": persistent_workers and num_workers > 0,
-        }
-
-
-def _as_iterable(experiences: Any) -> Iterable[Any]:
-    return experiences if isinstance(experiences, Iterable) else [experiences]
+    def _for_metrics(self, logits: Tensor) -> Tensor:
+        """From here on, logits and labels are those of all processes, so any metric is right."""
+        self.mbatch[1:] = map(self.shard.gather, self.mbatch[1:])
+        return self.shard.gather(logits)

@@ -73,7 +73,7 @@ def test_groups_keep_their_own_ranks():
     explained = subspace.extend(energies.diag_embed(), 0.8)
     assert subspace.ranks == [1, 2, 0]
     assert explained.tolist() == pytest.approx([0.8, 0.9, 0])
-    parts = subspace.component(torch.ones(3, 1, 3))[:, 0]
+    parts = (subspace.basis @ subspace.basis.mT).sum(dim=1)
     assert_close(parts, torch.tensor([[1, 0, 0], [0, 1, 1], [0, 0, 0]], dtype=torch.float64))
 
 
@@ -86,3 +86,14 @@ def test_stacking_protects_each_source_and_summing_only_their_sum():
 def test_summing_compresses_to_the_lower_rank():
     grams = [gram(np.array([[4.0, 0, 0], [0, 3, 0]])), gram(np.array([[0, 0, 2.0]]))]
     assert_close(summed(grams), gram(np.array([[0.8, 0, 1]])))
+
+
+def test_a_random_basis_has_the_same_ranks_and_keeps_its_directions_as_they_grow():
+    subspace = Subspace(2, 4)
+    energies = torch.tensor([[9.0, 1, 1, 1], [1, 1, 1, 1]], dtype=torch.float64)
+    subspace.extend(energies.diag_embed(), 0.5)
+    first = subspace.random_basis(seed=0)
+    assert torch.allclose(first.mT @ first, torch.tensor([[1.0, 0], [1, 1]]).diag_embed().double())
+    assert first[0, :, 0].abs().max() < 0.99  # The real basis is the first axis.
+    subspace.extend(energies.diag_embed(), 0.9)
+    assert torch.equal(subspace.random_basis(seed=0)[..., 0], first[..., 0])

@@ -109,7 +109,7 @@ def test_only_the_texts_that_can_have_changed_are_encoded_and_only_to_their_end(
     shapes.clear()
     strategy.eval(benchmark.test_stream)
     strategy.eval(benchmark.test_stream)
-    assert shapes == [(2, long)]
+    assert shapes == [(1, long)] * 2
 
 
 def test_the_papers_schedule():

@@ -1,0 +1,35 @@
+"""All of a ViT's blocks in a row, as they are or compiled."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avl_prompts.backbones.block import Prefix, run_block
+
+ALL = slice(None)
+# A strategy has up to six kinds of pass, and a process may run many strategies in turn.
+_GRAPHS = 128
+
+
+def run_stack(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+    """The normalised outputs of `rows`. The last block computes no others."""
+    last = len(vit.blocks) - 1
+    for layer, block in enumerate(vit.blocks):
+        x = run_block(block, x, prefixes.get(layer), rows if layer == last else ALL)
+    return vit.norm(x)
+
+
+def run_compiled(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+    """`run_stack` for static shapes, and on CUDA as a CUDA graph."""
+    with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
+        # A CUDA graph's next replay overwrites its output.
+        return _compiled(x.is_cuda)(vit, x, prefixes, rows).clone()
+
+
+@cache
+def _compiled(cuda: bool) -> Callable[..., Tensor]:
+    mode = "reduce-overhead" if cuda else None
+    return torch.compile(run_stack, dynamic=False, fullgraph=True, mode=mode)

@@ -1,0 +1,60 @@
+"""Avalanche's BiC plugin, mended so that it runs and distils as its paper does."""
+
+from collections import Counter
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
+from avalanche.training.plugins import BiCPlugin
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import MultiStepLR
+from torch.utils.data import TensorDataset
+
+from avl_prompts.data.experiences import ordered_loader
+from avl_prompts.probing import evaluating
+
+
+def _scheduler(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:
+    return MultiStepLR(*arguments, **options)
+
+
+# Avalanche's own code, without the `verbose` argument that torch has dropped. Its module stays
+# as it is.
+_shipped = BiCPlugin.bias_correction_step
+_fit_bias = FunctionType(
+    _shipped.__code__,
+    _shipped.__globals__ | {"MultiStepLR": _scheduler},
+    argdefs=_shipped.__defaults__,
+)
+
+
+class WorkingBiCPlugin(BiCPlugin):
+    _fewest = 0
+
+    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        self._fewest = min(Counter(map(int, strategy.experience.dataset.targets)).values())
+        super().before_train_dataset_adaptation(strategy, **kwargs)
+
+    def get_group_lengths(self, num_groups: int) -> list[int]:
+        """Avalanche would hold out every image of a class that is smaller than its share."""
+        most = max(self._fewest // 2, 1)
+        return [min(length, most) for length in super().get_group_lengths(num_groups)]
+
+    def cross_entropy(self, new_outputs: Tensor, old_outputs: Tensor) -> Tensor:
+        """Avalanche takes the teacher's softmax over the images instead of the classes."""
+        return F.cross_entropy(new_outputs / self.T, (old_outputs / self.T).softmax(dim=1))
+
+    def bias_correction_step(self, strategy: Any, **loader_options: Any) -> None:
+        """The model is fixed for these 200 epochs, so they read logits that are computed once."""
+        held_out = concat_datasets([group.buffer for group in self.val_buffer.values()])
+        with evaluating(strategy.model):
+            batches = [
+                (strategy.model(x.to(strategy.device)).cpu(), labels)
+                for x, labels, *_ in ordered_loader(held_out.eval(), strategy.eval_mb_size)
+            ]
+        logits = AvalancheDataset([TensorDataset(*map(torch.cat, zip(*batches, strict=True)))])
+        plugin = SimpleNamespace(**vars(self) | {"val_buffer": {0: SimpleNamespace(buffer=logits)}})
+        _fit_bias(plugin, SimpleNamespace(**vars(strategy) | {"model": nn.Identity()}))
+        self.bias_layer = plugin.bias_layer

@@ -1,0 +1,112 @@
+"""The baselines that keep old images. `mem_size` is how many, over all tasks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from avalanche import training
+from avalanche.training.plugins import AGEMPlugin, ReplayPlugin
+from avalanche.training.templates import SupervisedTemplate
+
+from avl_prompts.baselines.base import Baseline
+from avl_prompts.baselines.bic import WorkingBiCPlugin
+from avl_prompts.baselines.buffers import PerTaskBuffer, Reservoir
+from avl_prompts.checks import check_counts, check_non_negative
+
+MEM_SIZE = 5000  # The papers' larger buffer.
+
+
+class _Rehearsal(Baseline):
+    replays = True
+
+    def _plugin(self, kind: type) -> Any:
+        return [plugin for plugin in self.plugins if isinstance(plugin, kind)][-1]
+
+
+class Replay(_Rehearsal, training.Replay):
+    """Experience replay. On an online stream the buffer is a reservoir sample."""
+
+    def __init__(self, *, mem_size: int = MEM_SIZE, **options: Any) -> None:
+        check_counts(mem_size=mem_size)
+        super().__init__(mem_size=mem_size, **options)
+
+    def _before_training(self, **kwargs: Any) -> None:
+        replay = self._plugin(ReplayPlugin)
+        if not self.clock.train_exp_counter:
+            # An equal share per sub-experience would shrink to nothing.
+            replay.storage_policy = (Reservoir if self.online else PerTaskBuffer)(replay.mem_size)
+        super()._before_training(**kwargs)
+
+
+class DERPlusPlus(_Rehearsal, training.DER):
+    """Dark experience replay with both of its terms (Buzzega et al., 2020)."""
+
+    def __init__(
+        self, *, mem_size: int = MEM_SIZE, alpha: float = 0.1, beta: float = 0.5, **options: Any
+    ) -> None:
+        check_counts(mem_size=mem_size)
+        check_non_negative(alpha=alpha, beta=beta)
+        super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **options)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        # Avalanche replays nothing from a buffer that does not fill a minibatch.
+        self.batch_size_mem = min(self.train_mb_size, len(self.storage_policy.buffer)) or 1
+        super()._before_training_exp(**kwargs)
+        if self.replay_loader is not None:  # Or raw pixels would join the prepared minibatch.
+            batches: Any = self.replay_loader
+            self.replay_loader: Any = ((self._prepared(x), *rest) for x, *rest in batches)
+
+
+class BiC(_Rehearsal, SupervisedTemplate):
+    """Bias correction (Wu et al., 2019). A tenth of `mem_size` more is held out to fit the bias."""
+
+    needs_boundaries = "BiC"
+
+    def __init__(
+        self, *, mem_size: int = MEM_SIZE, plugins: Sequence[Any] | None = None, **options: Any
+    ) -> None:
+        check_counts(mem_size=mem_size)
+        bic = WorkingBiCPlugin(mem_size, storage_policy=PerTaskBuffer(mem_size))
+        super().__init__(plugins=[*(plugins or ()), bic], **options)
+
+    def check_experiences(self, experiences: Sequence[Any]) -> None:
+        if self._plugin(WorkingBiCPlugin).mem_size < 10 * self.classes.num_classes:
+            raise ValueError(
+                "BiC fits its correction on a tenth of mem_size, which must hold an image of "
+                f"every class: that takes a mem_size of {10 * self.classes.num_classes}"
+            )
+
+
+class ICaRL(_Rehearsal, training.ICaRL):
+    """iCaRL (Rebuffi et al., 2017), which classifies by the means of its exemplars."""
+
+    needs_boundaries = "iCaRL"
+
+    def __init__(self, *, mem_size: int = MEM_SIZE, **options: Any) -> None:
+        check_counts(mem_size=mem_size)
+        super().__init__(memory_size=mem_size, buffer_transform=None, fixed_memory=True, **options)
+        self.model.features = self.network.features
+
+    def _model_keywords(self, criterion: Any) -> dict[str, Any]:
+        return {"feature_extractor": self.network.backbone, "classifier": self.network.head}
+
+
+class AGEM(_Rehearsal, training.AGEM):
+    """Averaged gradient episodic memory (Chaudhry et al., 2019).
+
+    Each task keeps a share of `mem_size` that follows its share of the classes.
+    """
+
+    needs_boundaries = "A-GEM"
+
+    def __init__(self, *, mem_size: int = MEM_SIZE, **options: Any) -> None:
+        check_counts(mem_size=mem_size)
+        super().__init__(patterns_per_exp=mem_size, **options)
+        self.mem_size = mem_size
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        agem, tasks = self._plugin(AGEMPlugin), self.classes.history
+        share = len(tasks[-1]) / self.classes.num_classes
+        agem.patterns_per_experience = math.ceil(share * self.mem_size)
+        agem.sample_size = max(self.train_mb_size, len(tasks))  # It is divided among the tasks.
+        super()._after_training_exp(**kwargs)

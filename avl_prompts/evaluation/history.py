@@ -1,0 +1,66 @@
+"""What an evaluator has recorded, and what its metrics remember of earlier evaluations."""
+
+from numbers import Real
+from typing import Any
+
+from avalanche.training.plugins import EvaluationPlugin
+
+# Of Avalanche's metrics, these parts outlive an evaluation: forgetting, and both transfers.
+_MEMORIES = ("forgetting", "forward_transfer")
+
+
+def metric_state(evaluator: EvaluationPlugin) -> dict[str, Any]:
+    """The history keeps numbers. Figures and tensors have gone to the loggers."""
+    return {
+        "history": {
+            name: [steps, [_plain(value) for value in values]]
+            for name, (steps, values) in evaluator.all_metric_results.items()
+            if all(isinstance(value, Real) for value in values)
+        },
+        "last": {
+            name: _plain(value)
+            for name, value in evaluator.last_metric_results.items()
+            if isinstance(value, Real)
+        },
+        "metrics": {name: _remembered(metric) for name, metric in _by_name(evaluator).items()},
+    }
+
+
+def load_metric_state(evaluator: EvaluationPlugin, state: dict[str, Any]) -> None:
+    """A metric that the saved evaluator lacked starts from here."""
+    evaluator.all_metric_results.clear()
+    if evaluator.collect_all:
+        evaluator.all_metric_results.update({k: tuple(v) for k, v in state["history"].items()})
+    evaluator.last_metric_results = state["last"]
+    for name, metric in _by_name(evaluator).items():
+        if not (saved := state["metrics"].get(name)):
+            continue
+        if hasattr(metric, "load_state_dict"):
+            metric.load_state_dict(saved)
+        else:
+            metric.train_exp_id = saved["train_exp_id"]
+            vars(getattr(metric, saved["part"])).update(saved["values"])
+
+
+def _remembered(metric: Any) -> dict[str, Any] | None:
+    if hasattr(metric, "state_dict"):
+        return metric.state_dict()
+    for part in _MEMORIES:
+        if hasattr(metric, part) and hasattr(metric, "train_exp_id"):
+            values = vars(getattr(metric, part))
+            return {"part": part, "values": values, "train_exp_id": metric.train_exp_id}
+    return None
+
+
+def _by_name(evaluator: EvaluationPlugin) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for metric in evaluator.metrics:
+        name = type(metric).__name__
+        while name in named:
+            name += "+"
+        named[name] = metric
+    return named
+
+
+def _plain(value: Any) -> int | float:
+    return value if isinstance(value, int) else float(value)

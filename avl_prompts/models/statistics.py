@@ -1,0 +1,113 @@
+"""A classifier solved in closed form from running sums of features."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Ridge penalties, as multiples of the Gram matrix's mean eigenvalue. Images that recur, as on a
+# task-free stream, pass for independent ones and would ask for less than is safe.
+_PENALTIES = torch.logspace(-2, 2, 17, dtype=torch.float64)
+_DRIFT_PENALTY = 2.0
+
+
+class ClassStatistics(nn.Module):
+    """Ridge regression from random ReLU features onto one-hot labels, as in RanPAC.
+
+    All sums are in the feature space of the first task. `to_reference` is the affine map that
+    takes today's features back there, so the sums never need to change.
+    """
+
+    projection: Tensor
+    to_reference: Tensor
+    gram: Tensor
+    sums: Tensor
+    counts: Tensor
+    weight: Tensor | None
+
+    def __init__(self, width: int, num_classes: int, size: int, seed: int = 0) -> None:
+        super().__init__()
+        self.active = True
+        """Whether it answers in place of the head that it is attached to."""
+        self.penalty: float | None = None
+        """The ridge penalty of the latest solution."""
+        projection = torch.randn(width, size, generator=torch.Generator().manual_seed(seed))
+        self.register_buffer("projection", projection)
+        self.register_buffer("to_reference", torch.eye(width + 1, width, dtype=torch.float64))
+        self.register_buffer("gram", torch.zeros(size, size, dtype=torch.float64))
+        self.register_buffer("sums", torch.zeros(num_classes, size, dtype=torch.float64))
+        self.register_buffer("counts", torch.zeros(num_classes, dtype=torch.long))
+        self.register_buffer("weight", None, persistent=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Scores near 1 for the class and 0 for others. They rank, and are not log-odds."""
+        return self.expand(features) @ (self.solve() if self.weight is None else self.weight)
+
+    def expand(self, features: Tensor) -> Tensor:
+        reference = features.to(self.to_reference) @ self.to_reference[:-1] + self.to_reference[-1]
+        return (reference.to(self.projection) @ self.projection).relu()
+
+    @torch.no_grad()
+    def add(self, features: Tensor, labels: Tensor) -> None:
+        expanded = self.expand(features).double()
+        targets = F.one_hot(labels, len(self.counts))
+        self.gram.addmm_(expanded.T, expanded)
+        self.sums.addmm_(targets.T.double(), expanded)
+        self.counts += targets.sum(dim=0)
+        self.weight = None
+
+    @torch.no_grad()
+    def follow_drift(self, before: Tensor, after: Tensor) -> None:
+        """Learn from some images' features before and after training how to undo its effect.
+
+        The move is regressed on the new features with a ridge penalty, so directions that the
+        images hardly span are taken to have stayed.
+        """
+        move, after = (before - after).double(), after.double()
+        centred, eye = after - after.mean(dim=0), torch.eye(after.shape[1]).to(after)
+        gram = centred.T @ centred
+        penalty = (_DRIFT_PENALTY * gram.trace() / min(centred.shape)).clamp(min=1e-30)
+        slope = torch.linalg.solve(gram + penalty * eye, centred.T @ move)
+        offset = move.mean(dim=0) - after.mean(dim=0) @ slope
+        linear, shift = self.to_reference[:-1], self.to_reference[-1]
+        self.to_reference = torch.cat([(eye + slope) @ linear, (offset @ linear + shift)[None]])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def solve(self) -> Tensor:
+        """Generalised cross-validation picks the penalty, from the sums alone."""
+        values, vectors = torch.linalg.eigh(self.gram)
+        values, images = values.clamp(min=0), self.counts.sum()
+        targets = vectors.T @ self.sums.T
+        penalties = _PENALTIES.to(values) * values.mean().clamp(min=1e-30)
+        shrunk = values + penalties[:, None]
+        explained = targets.square().sum(dim=1) * (shrunk + penalties[:, None]) / shrunk.square()
+        error = (images - explained.sum(dim=1)) / (images - (values / shrunk).sum(dim=1)).square()
+        best = int(error.argmin())
+        self.penalty = penalties[best].item()
+        self.weight = (vectors @ (targets / shrunk[best, :, None])).to(self.projection)
+        return self.weight
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self.weight = None
+        super()._load_from_state_dict(*arguments)
+
+
+def attach(head: nn.Module, statistics: ClassStatistics | None) -> None:
+    """Let `statistics` answer for `head`, and travel with it. None takes them away."""
+    if isinstance(head, nn.Sequential):
+        raise ValueError("Class statistics replace one layer: name the last one with head=")
+    if statistics is not None and not hasattr(head, "statistics"):
+        head.register_forward_hook(_answer)
+    if statistics is not None or hasattr(head, "statistics"):
+        head.register_module("statistics", statistics)
+
+
+def attached(head: nn.Module) -> ClassStatistics | None:
+    return getattr(head, "statistics", None)
+
+
+def _answer(head: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    statistics = attached(head)
+    return statistics(inputs[0]) if statistics is not None and statistics.active else output

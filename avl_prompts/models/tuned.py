@@ -1,0 +1,46 @@
+"""A timm ViT with all of its weights trainable, for the baselines."""
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.preprocess import preprocess_for
+from avl_prompts.models.base import linear_head
+
+
+class TunedViT(nn.Module):
+    """Pooled features from uint8 or prepared images, with `FrozenViT`'s preprocessing.
+
+    The weights are fp32, and `dtype` is the format that a pass computes in.
+    """
+
+    def __init__(
+        self,
+        backbone: str | nn.Module,
+        *,
+        image_size: int | None,
+        dtype: torch.dtype,
+        test_crop: float,
+    ) -> None:
+        super().__init__()
+        self.vit = load_vit(backbone, image_size).requires_grad_(True)
+        self.preprocess = preprocess_for(self.vit, test_crop)
+        self.dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.preprocess(x).float()
+        with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.vit.forward_head(self.vit.forward_features(x), pre_logits=True).float()
+
+
+class TunedModel(nn.Module):
+    def __init__(self, backbone: TunedViT, num_classes: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = linear_head(backbone.vit.embed_dim, num_classes)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.backbone(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.features(x))

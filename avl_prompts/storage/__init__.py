@@ -1,0 +1,1 @@
+"""Checkpoints as safetensors and JSON. Nothing here unpickles, or imports Avalanche."""

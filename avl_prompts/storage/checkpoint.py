@@ -1,0 +1,89 @@
+"""A checkpoint folder: `checkpoint.json`, and the tensor file that it names.
+
+Tensor files are named by their content, and the JSON is replaced last. So the folder holds one
+whole checkpoint at every moment of a save.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from avl_prompts.storage.files import sole_writer, write_atomically
+from avl_prompts.storage.packing import pack, unpack
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+_TENSOR_FILES = "tensors-" + 16 * "[0-9a-f]" + ".safetensors"
+
+
+def write_checkpoint(folder: Path, state: dict[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+    packed = pack(state, tensors)
+    content = safetensors.torch.save(tensors)
+    digest = _sha256(content)
+    name = f"tensors-{digest[:16]}.safetensors"
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "tensors": {"file": name, "sha256": digest},
+        "state_sha256": _state_digest(packed),
+        "state": packed,
+    }
+    with sole_writer(folder):
+        is_new = not (folder / name).exists()
+        write_atomically(folder / name, content)
+        try:
+            write_atomically(folder / MANIFEST, json.dumps(manifest, allow_nan=False).encode())
+        except OSError:
+            if is_new:
+                (folder / name).unlink()
+            raise
+        for file in [*folder.glob(_TENSOR_FILES), *folder.glob(f".{_TENSOR_FILES}.partial")]:
+            if file.name != name:
+                file.unlink()
+
+
+def read_checkpoint(folder: str | Path) -> dict[str, Any]:
+    """The state in a checkpoint folder, or in that of the run in `folder`."""
+    folder = Path(folder).expanduser()
+    found = [path for path in (folder, folder / "checkpoint") if (path / MANIFEST).exists()]
+    if not found:
+        raise FileNotFoundError(f"{folder} holds no checkpoint. Baselines do not save one.")
+    path = found[0] / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = int(manifest["format_version"])
+        if version <= FORMAT_VERSION:
+            file, digest = (
+                path.with_name(manifest["tensors"]["file"]),
+                manifest["tensors"]["sha256"],
+            )
+            if _state_digest(manifest["state"]) != manifest["state_sha256"]:
+                raise ValueError("its checksum differs")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is truncated or damaged ({error})") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} is in format {version}, and this avl-prompts reads up to format "
+            f"{FORMAT_VERSION}. Install a newer one."
+        )
+    content = file.read_bytes()
+    if _sha256(content) != digest:
+        raise ValueError(f"{file} is truncated or damaged (its checksum differs)")
+    return unpack(manifest["state"], safetensors.torch.load(content))
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """In the order in which they are written."""
+    return [*folder.glob(_TENSOR_FILES), *folder.glob(MANIFEST)]
+
+
+def _state_digest(packed: Any) -> str:
+    return _sha256(json.dumps(packed, sort_keys=True).encode())
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,51 @@
+"""The recommended recipe, as an Avalanche strategy."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from avl_prompts.data.augment import CropAndFlip
+from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
+from avl_prompts.strategies.schedule import Schedule
+from avl_prompts.strategies.single import SinglePrompt
+from avl_prompts.strategies.template import TemplateOptions
+
+
+class BestPrompt(SinglePrompt):
+    """One prefix in every layer, and a head that is solved from drift-corrected class statistics.
+
+    It keeps no images and takes one pass per image. `SinglePrompt` describes the keywords.
+    `class_statistics` adds a default `ClassStatisticsPlugin`, unless `plugins` holds one.
+    """
+
+    default_epochs = 5
+    AUGMENT = CropAndFlip(min_area=0.6)
+
+    def __init__(
+        self,
+        *,
+        num_classes: int,
+        layers: Sequence[int] | None = None,
+        lengths: int | Sequence[int] = 10,
+        temperature: float = 2.0,
+        schedule: Schedule = "cosine",
+        first_task_only: bool = False,
+        class_statistics: bool = True,
+        lr: float = 0.02,
+        train_mb_size: int = 24,
+        **options: Unpack[TemplateOptions],
+    ) -> None:
+        options.setdefault("augment", self.AUGMENT)
+        plugins = options["plugins"] = list(options.get("plugins") or ())
+        if class_statistics and not any(isinstance(p, ClassStatisticsPlugin) for p in plugins):
+            plugins.append(ClassStatisticsPlugin())
+        super().__init__(
+            num_classes=num_classes,
+            layers=layers,
+            lengths=lengths,
+            temperature=temperature,
+            schedule=schedule,
+            first_task_only=first_task_only,
+            lr=lr,
+            train_mb_size=train_mb_size,
+            **options,
+        )

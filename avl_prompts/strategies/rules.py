@@ -1,0 +1,223 @@
+"""What the prompt strategies and the baselines share, so that their figures can be compared."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+import torch
+from avalanche.training.templates.base_sgd import PeriodicEval
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from avl_prompts import distributed
+from avl_prompts.backbones.hardware import Precision
+from avl_prompts.backbones.preprocess import Augment, Preprocess
+from avl_prompts.checks import check_counts, check_positive
+from avl_prompts.data.experiences import is_online
+from avl_prompts.data.loader import BatchLoader
+from avl_prompts.evaluation.evaluator import new_metrics
+from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
+from avl_prompts.strategies.guards import FiniteGuard, check_keywords
+from avl_prompts.strategies.online import check_online, of_one_kind
+from avl_prompts.strategies.periodic import StreamPeriodicEval
+
+if TYPE_CHECKING:
+    from avalanche.training.templates import SupervisedTemplate as _Template
+else:
+    _Template = object  # Each strategy names its own Avalanche template after this mixin.
+
+
+class SharedOptions(TypedDict, total=False):
+    """The keywords that every strategy takes. `PromptTemplate` describes them."""
+
+    backbone: str | nn.Module
+    image_size: int | None
+    precision: Precision
+    train_epochs: int | None
+    scenario: Scenario
+    augment: Augment | None
+    test_crop: float
+    optimizer: Callable[..., Optimizer]
+    max_grad_norm: float | None
+    eval_mb_size: int | None
+    device: str | torch.device
+    plugins: Sequence[Any] | None
+    evaluator: Any
+    eval_every: int
+
+
+PevalMode = Literal["experience", "epoch", "iteration"]
+
+
+def check_options(
+    optimizer: Any, lr: float, max_grad_norm: float | None, **counts: int | None
+) -> None:
+    check_counts(**counts)
+    check_positive(lr=lr, max_grad_norm=max_grad_norm)
+    if not callable(optimizer):
+        raise TypeError(
+            "optimizer must build an optimizer, as torch.optim.AdamW or "
+            "functools.partial(torch.optim.SGD, momentum=0.9) do"
+        )
+
+
+class SharedRules(_Template):
+    """Checks streams, loads and prepares minibatches, and decides which classes compete."""
+
+    default_epochs = 1
+    needs_boundaries: str | None = None
+    """What keeps the strategy from learning on online streams, named as a user would know it."""
+
+    def set_rules(
+        self,
+        classes: SeenClasses,
+        preprocess: Preprocess,
+        augment: Augment | None,
+        max_grad_norm: float | None,
+    ) -> None:
+        """Called once the Avalanche template is built."""
+        self.classes = classes
+        self.preprocess = preprocess
+        self.augment = augment
+        self.max_grad_norm = max_grad_norm
+        self.online = False  # Whether the latest call of `train` was given an online stream.
+        self.mid_training = False  # Whether that call is under way, or was cut short.
+        self._guard = FiniteGuard(self.device)
+        self._labels: list[Labels] = []
+        self._eval_loss: Tensor | None = None
+        self.plugins[:] = [
+            StreamPeriodicEval(p.eval_every, p.peval_mode) if type(p) is PeriodicEval else p
+            for p in self.plugins
+        ]
+
+    @property
+    def train_epochs(self) -> int:
+        if self._train_epochs is None:
+            return 1 if self.online else self.default_epochs
+        return self._train_epochs
+
+    @train_epochs.setter
+    def train_epochs(self, epochs: int | None) -> None:
+        self._train_epochs = epochs
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """Check the experiences, then train on each. Returns the metrics of this call.
+
+        An online stream is read once, and each sub-experience is checked when its turn comes.
+        """
+        check_keywords(kwargs, self.plugins)
+        first, experiences = of_one_kind(_as_iterable(experiences))
+        self.online = is_online(first)
+        if self.online:
+            check_online(self, eval_streams)
+            eval_streams = eval_streams or []  # Avalanche's default would read the stream ahead.
+        else:
+            experiences = list(experiences)
+            self.check_experiences(experiences)
+            self._labels = self.classes.check_training(experiences)
+        self._check_training(first)
+        self.mid_training = True
+        with new_metrics(self.evaluator) as metrics:
+            super().train(experiences, eval_streams, **kwargs)
+        self.mid_training = False
+        return metrics
+
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        """Evaluate on an experience or a stream. Returns the metrics of this call."""
+        check_keywords(kwargs, self.plugins)
+        experiences = list(_as_iterable(exp_list))
+        self.check_experiences(experiences)
+        self.classes.check_evaluation(experiences)
+        with new_metrics(self.evaluator) as metrics:
+            super().eval(experiences, **kwargs)
+        return metrics
+
+    def check_experiences(self, experiences: Sequence[Any]) -> None:
+        """A method's own checks, before the tasks are trained on or evaluated."""
+
+    def make_train_dataloader(
+        self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
+    ) -> None:
+        # Avalanche's own reads task labels to rebalance the batches, or ignores `collate_fn`.
+        self.dataloader = BatchLoader(
+            self.adapted_dataset,
+            self.train_mb_size,
+            training=True,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            **self._loader_options(**kwargs),
+        )
+        if len(self.dataloader) == 0:
+            raise ValueError("With drop_last=True, this experience does not fill one minibatch")
+
+    def make_eval_dataloader(self, **kwargs: Any) -> None:
+        options = self._loader_options(**kwargs)
+        self.dataloader = BatchLoader(self.adapted_dataset, self.eval_mb_size, **options)
+
+    def criterion(self) -> Tensor:
+        if self.is_training:
+            return super().criterion()
+        assert self._eval_loss is not None
+        return self._eval_loss
+
+    def optimizer_step(self) -> None:
+        self._guard.clip_and_record(self.loss, self._optimized(), self.max_grad_norm)
+        super().optimizer_step()
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        super().training_epoch(**kwargs)
+        self._guard.check(self.model)
+
+    def eval_epoch(self, **kwargs: Any) -> None:
+        super().eval_epoch(**kwargs)
+        self._guard.check(self.model)
+
+    def _check_training(self, first: Any) -> None:
+        """The last check before a call of `train` begins, given its first experience or None."""
+
+    def _optimized(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def _known_tasks(self) -> Tensor | None:
+        return self.mb_task_id if self.classes.scenario == "task" else None
+
+    def _among_rivals(self, logits: Tensor) -> Tensor:
+        """An evaluation minibatch's logits, with -inf for the classes that do not compete."""
+        mask = self.classes.evaluation_mask(self._known_tasks()).expand_as(logits)
+        # An image's own class joins in its loss, which so stays finite for tasks yet to come.
+        own = mask.scatter(1, self.mb_y[:, None], True)
+        self._eval_loss = masked_cross_entropy(logits, self.mb_y, own)
+        self._guard.record(self._eval_loss)
+        return logits.masked_fill(~mask, -torch.inf)
+
+    def _unpack_minibatch(self) -> None:
+        streaming = self.online and self.is_training
+        if streaming:
+            self.classes.check_batch(self.mb_y)
+        super()._unpack_minibatch()
+        self.mbatch[0] = self._prepared(self.mbatch[0])
+        self.mbatch[1] = self.mbatch[1].long()
+        if streaming:
+            self.classes.add_batch(distributed.shard_of(self).gather(self.mb_y))
+
+    def _prepared(self, images: Tensor) -> Tensor:
+        if not self.is_training or self.augment is None:
+            return self.preprocess(images)
+        with distributed.own_random_state(self.device):
+            return self.preprocess(images, self.augment)
+
+    def _loader_options(
+        self,
+        num_workers: int = 0,
+        pin_memory: bool | None = None,
+        persistent_workers: bool = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        return {
+            "num_workers": num_workers,
+            "pin_memory": self.device.type == "cuda" if pin_memory is None else pin_memory,
+            "persistent_workers": persistent_workers and num_workers > 0,
+        }
+
+
+def _as_iterable(experiences: Any) -> Iterable[Any]:
+    return experiences if isinstance(experiences, Iterable) else [experiences]

@@ -1,0 +1,167 @@
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+from avalanche.training.plugins import LwFPlugin
+from helpers import (
+    ACCURACY,
+    METHODS,
+    OwnModule,
+    both_plugins,
+    colour_benchmark,
+    colour_images,
+    gaussian_colours,
+    make,
+    naive,
+    same_weights,
+    weights_of,
+)
+from sklearn.linear_model import Ridge
+from torch import nn
+from torch.testing import assert_close
+
+from avl_prompts import L2P, BestPrompt, ClassStatisticsPlugin, SinglePrompt, baselines
+from avl_prompts.models.statistics import ClassStatistics
+
+
+@pytest.mark.parametrize("order", [*permutations(range(3)), (0, 1, 0, 2)])
+def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order):
+    plugin = ClassStatisticsPlugin(40)
+    strategy = make(SinglePrompt, plugins=[plugin])
+    strategy.model.prompt.requires_grad_(False)
+    for task in order:
+        strategy.train(colour_benchmark().train_stream[task])
+    (x, labels), (test, _) = colour_images(), colour_images(seed=1)
+    rows = torch.cat([(labels // 2 == task).nonzero()[:, 0] for task in order])
+    statistics, logits = plugin.statistics(strategy), strategy.model(test)
+    train, test = (
+        (strategy.model.features(images) @ statistics.projection).relu().double().numpy()
+        for images in (x[rows], test)
+    )
+    ridge = Ridge(statistics.penalty, fit_intercept=False).fit(train, np.eye(6)[labels[rows]])
+    assert_close(logits, torch.tensor(ridge.predict(test)).float(), atol=1e-4, rtol=0)
+
+
+def test_the_penalty_is_the_one_that_generalised_cross_validation_prefers():
+    labels = torch.arange(90) % 3
+    features = torch.randn(90, 8) + torch.eye(3, 8)[labels]
+    statistics = ClassStatistics(8, 3, 50)
+    statistics.add(features, labels)
+    statistics.solve()
+    rows, targets = (
+        (features @ statistics.projection).relu().double(),
+        torch.eye(3)[labels].double(),
+    )
+
+    def error(penalty):
+        hat = rows @ torch.linalg.solve(rows.T @ rows + penalty * torch.eye(50), rows.T)
+        return (targets - hat @ targets).square().sum() / (90 - hat.trace()) ** 2
+
+    step = 10**0.25
+    neighbours = error(statistics.penalty * step), error(statistics.penalty / step)
+    assert error(statistics.penalty) < min(neighbours)
+
+
+def test_a_shift_is_undone_and_a_turn_is_reduced():
+    statistics, old = ClassStatistics(6, 2, 20), torch.randn(500, 6) * torch.tensor([9.0, *[1] * 5])
+    expected = statistics.expand(old)
+    statistics.follow_drift(old, old + 3)
+    statistics.follow_drift(old + 3, old - torch.arange(6))
+    assert_close(statistics.expand(old - torch.arange(6)), expected, atol=1e-4, rtol=0)
+
+    statistics, turn = ClassStatistics(6, 2, 20), torch.eye(6)
+    turn[0, 1] = 0.3
+    uncorrected = (statistics.expand(old @ turn) - expected).norm()
+    statistics.follow_drift(old, old @ turn)
+    assert (statistics.expand(old @ turn) - expected).norm() < 0.4 * uncorrected
+
+
+def test_the_correction_keeps_old_classes_when_features_move():
+    class Shifted(OwnModule):
+        def __init__(self):
+            super().__init__()
+            self.prompt.requires_grad_(False)
+            self.shift = nn.Parameter(torch.zeros(8))
+
+        def forward(self, x):
+            return self.head(x.flatten(1) / 255 @ self.prompt.T + self.shift)
+
+    def drift(optimizer, *_):
+        optimizer.param_groups[0]["params"][1].data += torch.randn(8)
+
+    def accuracy(drifts, corrects):
+        torch.manual_seed(0)
+        strategy = naive(Shifted(), [ClassStatisticsPlugin(40, correct_drift=corrects)], lr=0)
+        strategy.train(colour_benchmark().train_stream[0])
+        if drifts:
+            strategy.optimizer.register_step_post_hook(drift)
+        strategy.train(colour_benchmark().train_stream[1:])
+        return strategy.eval(colour_benchmark().test_stream)[ACCURACY]
+
+    assert accuracy(True, True) == accuracy(False, False) > accuracy(True, False) + 0.2
+
+
+@pytest.mark.parametrize("method", [*METHODS, baselines.Naive])
+def test_it_beats_the_trained_head_and_changes_no_training(method):
+    outcomes, benchmark = [], colour_benchmark()
+    for extra in ([], [ClassStatisticsPlugin(64)]):
+        torch.manual_seed(0)
+        others = [LwFPlugin()] if method is baselines.Naive else both_plugins()
+        strategy = make(method, plugins=[*extra, *others], eval_every=1)
+        strategy.train(benchmark.train_stream, eval_streams=[benchmark.test_stream[:1]])
+        outcomes.append((weights_of(strategy.model), strategy.eval(benchmark.test_stream)))
+    (weights, plain), (same, solved) = outcomes
+    assert same_weights(weights, same)
+    assert solved[ACCURACY] > max(plain[ACCURACY], 0.9)
+
+
+@pytest.mark.parametrize("method", [L2P, BestPrompt])
+def test_on_a_task_free_stream_it_keeps_sums_alone(method):
+    plugin, benchmark = ClassStatisticsPlugin(64), gaussian_colours(epochs=2, batch_size=8)
+    strategy, sizes = make(method, plugins=[plugin]), []
+    for part in (benchmark.train_stream[:2], benchmark.train_stream[2:]):
+        strategy.train(part)
+        sizes.append(sum(tensor.numel() for tensor in strategy.model.state_dict().values()))
+    assert sizes[0] == sizes[1]
+    assert plugin.statistics(strategy).counts.sum() == 240
+    assert strategy.eval(benchmark.test_stream)[ACCURACY] > 0.9
+
+
+def test_the_recipe_prefixes_every_layer_and_solves_its_head():
+    strategy = make(BestPrompt, class_statistics=False)
+    assert strategy.model.prompt.layers == (0, 1, 2, 3, 4)
+    counts = [
+        sum(isinstance(plugin, ClassStatisticsPlugin) for plugin in built.plugins)
+        for built in (
+            strategy,
+            make(BestPrompt),
+            make(BestPrompt, plugins=[ClassStatisticsPlugin()]),
+        )
+    ]
+    assert counts == [0, 1, 1]
+
+
+def test_first_task_only_and_the_temperature():
+    strategy = make(SinglePrompt, first_task_only=True, temperature=4.0)
+    prompts = [weights_of(strategy.model.prompt)]
+    for experience in colour_benchmark().train_stream[:2]:
+        strategy.train(experience)
+        prompts.append(weights_of(strategy.model.prompt))
+    assert [same_weights(*prompts[i : i + 2]) for i in (0, 1)] == [False, True]
+    features = torch.randn(2, 32)
+    assert_close(4 * strategy.model.training_logits(features), strategy.model.head(features))
+
+
+def test_a_missing_head_is_refused_before_the_first_step():
+    strategy = make(SinglePrompt, plugins=[ClassStatisticsPlugin(head="fc")])
+    with pytest.raises(ValueError, match="has no submodule 'fc'"):
+        strategy.train(colour_benchmark().train_stream[0])
+    assert strategy.clock.train_iterations == 0
+
+
+@pytest.mark.cuda
+def test_on_cuda():
+    strategy, benchmark = make(BestPrompt, device="cuda", precision="auto"), colour_benchmark()
+    strategy.train(benchmark.train_stream)
+    assert strategy.eval(benchmark.test_stream)[ACCURACY] > 0.9
