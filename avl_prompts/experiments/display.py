@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from avalanche.logging import BaseLogger
 from rich.progress import Progress
 from rich.table import Table
 
+from avl_prompts.evaluation.evaluator import AnyRankLogger
 from avl_prompts.experiments.results import Results
 
 
-class ProgressLogger(BaseLogger):
+class ProgressLogger(AnyRankLogger):
     """Moves one bar through each phase's training steps and evaluation."""
 
     def __init__(self, progress: Progress) -> None:
@@ -17,8 +17,10 @@ class ProgressLogger(BaseLogger):
         self.progress = progress
         self.bar = progress.add_task("Starting", total=None)
 
-    def begin(self, description: str, steps: int) -> None:
-        self.progress.reset(self.bar, total=steps, description=description)
+    def begin(self, description: str, steps: int, done: float) -> None:
+        self.progress.reset(
+            self.bar, total=steps, completed=int(done * steps), description=description
+        )
 
     def after_training_iteration(self, strategy: Any, metric_values: Any) -> None:
         self.progress.advance(self.bar)
@@ -40,7 +42,8 @@ def result_table(results: Results) -> Table:
         column.justify = "right"
     matrix = results.accuracy_matrix
     for task, classes in enumerate(results.task_classes):
-        learned, final = _figure(matrix[task][task]), _figure(matrix[-1][task])
+        learned = _figure(matrix[task][task] if len(matrix) == len(matrix[0]) else None)
+        final = _figure(matrix[-1][task])
         table.add_row(str(task + 1), str(len(classes)), learned, final)
     table.add_section()
     table.add_row("Average accuracy", "", "", _figure(results.average_accuracy), style="bold")

@@ -1,15 +1,20 @@
-"""`results.json`, and the output folder that holds it."""
+"""`results.json`. Light to import."""
 
 import json
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from avl_prompts.storage.files import write_atomically
+
 FORMAT_VERSION = 1
+# These settings say where and how fast a run happens, not what it computes.
+INCIDENTAL = (
+    *("out", "resume", "overwrite", "workers", "device", "compile"),
+    *("data", "download_dir", "test_list", "preset"),  # Their effects are among the others.
+)
 _LIBRARIES = ("avl-prompts", "avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
 
@@ -31,40 +36,29 @@ class Results:
     eval_seconds: float
     hardware: str
     settings: dict[str, Any]
+    accuracy_curve: list[float] | None = None
+    forgetting_curve: list[float | None] | None = None
+    trainable_parameters: int | None = None
+    inference_ms_per_image: float | None = None
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION
 
+    def write(self, path: Path) -> None:
+        write_json(path, asdict(self))
 
-class OutputFolder:
-    """Holds one run: `results.json`, and the events in `tensorboard/`."""
-
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.results = path / "results.json"
-        self.tensorboard = path / "tensorboard"
-        if not overwrite and (self.results.exists() or self._events()):
-            raise FileExistsError(
-                f"{path} holds an earlier run. Choose another --out, or pass --overwrite."
-            )
-
-    @contextmanager
-    def replacing_events(self) -> Iterator[None]:
-        """Keep one run's events: the block's if it succeeds, or else any earlier run's."""
-        earlier = set(self._events())
-        stale = earlier
+    @classmethod
+    def read(cls, path: Path) -> "Results":
         try:
-            yield
-        except BaseException:
-            stale = set(self._events()) - earlier if earlier else set()
-            raise
-        finally:
-            for file in stale:
-                file.unlink()
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= FORMAT_VERSION:
+                return cls(**{k: v for k, v in stored.items() if k in cls.__dataclass_fields__})
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged, or not a run's results ({error})") from error
+        raise ValueError(
+            f"{path} is in format {stored['format_version']}: it needs a newer release"
+        )
 
-    def write(self, results: Results) -> None:
-        text = json.dumps(asdict(results), indent=2, allow_nan=False, default=str)
-        partial = self.results.with_suffix(".json.partial")
-        partial.write_text(text + "\n", encoding="utf-8")
-        partial.replace(self.results)
 
-    def _events(self) -> list[Path]:
-        return list(self.tensorboard.glob("events.out.tfevents.*"))
+def write_json(path: Path, content: Any) -> None:
+    text = json.dumps(content, indent=2, allow_nan=False, default=str)
+    write_atomically(path, f"{text}\n".encode())

@@ -1,131 +1,87 @@
-"""Run one method through one stream."""
+"""Run one method through one stream, into its output folder."""
 
-import platform
-import time
-from contextlib import closing
-from dataclasses import asdict, replace
-from typing import Any
+from contextlib import ExitStack, closing
+from functools import partial
 
-import torch
-from avalanche.logging import TensorboardLogger
 from rich.console import Console
 from rich.progress import Progress
 
-from avl_prompts.analyses.metric import AnalysisMetric
+from avl_prompts import distributed
 from avl_prompts.backbones.hardware import resolve_device
-from avl_prompts.data.sources import load_images
-from avl_prompts.evaluation.accuracy import PaperMetrics
-from avl_prompts.evaluation.drift import collect_features, feature_drift
-from avl_prompts.evaluation.evaluator import make_evaluator
+from avl_prompts.distributed import on_main
+from avl_prompts.experiments.board import Board
 from avl_prompts.experiments.display import ProgressLogger
-from avl_prompts.experiments.presets import (
-    build_strategy,
-    load_backbone,
-    prompt_settings,
-    with_defaults,
-)
-from avl_prompts.experiments.results import OutputFolder, Results
-from avl_prompts.experiments.scenarios import Plan, make_plan
+from avl_prompts.experiments.folder import OutputFolder, RunFiles
+from avl_prompts.experiments.preparing import Prepared, prepare
+from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.settings import RunSettings
-from avl_prompts.strategies.template import PromptTemplate
+from avl_prompts.experiments.training import Record, results_of, train_through
+from avl_prompts.storage.files import sole_writer
 
 
-def run(settings: RunSettings, console: Console) -> Results:
-    """Train and evaluate, and write the results. Bad input fails before anything is written."""
-    folder = OutputFolder(settings.out, settings.overwrite)
-    resolve_device(settings.device)
-    with console.status("Loading the images and the backbone"):
-        torch.manual_seed(settings.seed)
-        backbone, side = load_backbone(settings)
-        data = load_images(
-            settings.data,
-            train_per_class=settings.train_per_class,
-            test_per_class=settings.test_per_class,
-            download_dir=settings.download_dir,
-            max_side=max(256, round(side / settings.test_crop)),
-            seed=settings.seed,
-        )
-        settings = with_defaults(settings, len(data.class_names))
-        plan = make_plan(settings, data)
-        settings = replace(settings, batch_size=plan.batch_size)
-        analyses = [AnalysisMetric(plan.test_stream)] if settings.analyses else []
-        evaluator = make_evaluator(*analyses, loggers=[])
-        strategy = build_strategy(settings, backbone, data.class_names, evaluator)
-        del backbone  # The strategy has its own copy.
-    resolved = _resolved(settings, strategy)
-    console.print(
-        f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
-        f"{settings.tasks} {plan.phase_name}(s), "
-        f"on {resolved['device']} in {resolved['precision']}"
-    )
-    with folder.replacing_events(), Progress(console=console, transient=True) as progress:
-        tensorboard, bar = TensorboardLogger(folder.tensorboard), ProgressLogger(progress)
-        strategy.evaluator.loggers = [tensorboard, bar]
-        with closing(tensorboard.writer):
-            measured = _train_and_evaluate(strategy, plan, settings.workers, bar)
-        results = Results(
-            **measured,
-            classes=data.class_names,
-            task_classes=[sorted(e.classes_in_this_experience) for e in plan.test_stream],
-            hardware=_hardware(strategy.device),
-            settings=resolved,
-        )
-        folder.write(results)
+def run(settings: RunSettings, console: Console, keep_finished: bool = False) -> Results:
+    """Train and evaluate, and write the results. Bad input fails before anything is written.
+
+    With `keep_finished`, a finished run with the same settings stands for this one.
+    """
+    folder = OutputFolder(settings.out.expanduser())
+    distributed.join(resolve_device(settings.device))
+    if not (settings.overwrite or settings.resume or keep_finished):
+        on_main(folder.refuse_earlier_run)
+    console.print("Loading the images and the backbone")
+    prepared = prepare(settings)
+    with ExitStack() as lock:
+        on_main(lambda: lock.enter_context(sole_writer(folder.main.path)))
+        choices = {"resume": settings.resume, "overwrite": settings.overwrite}
+        claim = partial(folder.claim, prepared.resolved, keep_finished=keep_finished, **choices)
+        files, is_earlier = on_main(claim)
+        if on_main(files.results.exists):
+            console.print(f"{folder.main.path} has already finished with these settings")
+            return on_main(lambda: Results.read(files.results))
+        record = _resume(prepared, files, console) if is_earlier else Record()
+        results = _train(prepared, files, record, console)
+        on_main(lambda: results.write(files.results))
+        on_main(folder.finish)
     return results
 
 
-def _train_and_evaluate(
-    strategy: PromptTemplate, plan: Plan, workers: int, bar: ProgressLogger
-) -> dict[str, Any]:
-    paper = next(m for m in strategy.evaluator.metrics if isinstance(m, PaperMetrics))
-    count = len(plan.phases)
-    train_seconds = eval_seconds = 0.0
-    features, matrix = [], []
-    for number, phase in enumerate(plan.phases, start=1):
-        name = f"{plan.phase_name} {number}/{count}"
-        bar.begin(name.capitalize(), phase.steps)
-        start = time.perf_counter()
-        strategy.train(phase.train, num_workers=workers)
-        trained = time.perf_counter()
-        metrics = strategy.eval(phase.test, num_workers=workers)
-        train_seconds += trained - start
-        eval_seconds += time.perf_counter() - trained
-        accuracies = paper.accuracies("test")
-        matrix.append([_percent(accuracies.get(task)) for task in range(count)])
-        average = _percent(metrics["Average_Accuracy/eval_phase/test_stream"])
-        bar.progress.console.print(f"After {name}: average accuracy {average:.2f}")
-        if count > 1 and number in (1, count):
-            features.append(collect_features(strategy, plan.test_stream[0]))
-    return {
-        "average_accuracy": average,
-        "forgetting": _percent(metrics.get("Average_Forgetting/eval_phase/test_stream")),
-        "feature_drift": feature_drift(*features) if features else None,
-        "accuracy_matrix": matrix,
-        "train_seconds": train_seconds,
-        "eval_seconds": eval_seconds,
-    }
+def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
+    settings = prepared.settings
+    if not on_main(lambda: files.has_checkpoint):
+        reason = "cannot be resumed part-way" if settings.is_baseline else "saved no checkpoint"
+        console.print(f"{settings.method} {reason}, so its run starts again")
+        on_main(lambda: files.start(prepared.resolved))
+        return Record()
+    saved = prepared.strategy.load(files.checkpoint)
+    on_main(lambda: files.rewind_events(saved["events"]))
+    record = Record(**saved["record"])
+    console.print(f"Resuming after {prepared.strategy.clock.train_iterations} updates")
+    return record
 
 
-def _resolved(settings: RunSettings, strategy: PromptTemplate) -> dict[str, Any]:
-    backbone = strategy.model.backbone
-    return asdict(settings) | {
-        "image_size": backbone.preprocess.size[0],
-        "device": str(strategy.device),
-        "precision": "bf16" if backbone.dtype == torch.bfloat16 else "fp32",
-        "projection": asdict(settings.projection) if settings.projects else None,
-        "contrast": asdict(settings.contrast) if settings.contrasts else None,
-        "clip": asdict(settings.clip) if settings.uses_clip else None,
-        "prompts": prompt_settings(settings),
-        "optimizer": type(strategy.optimizer).__name__,
-        "max_grad_norm": strategy.max_grad_norm,
-    }
+def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console) -> Results:
+    settings, strategy, data = prepared.settings, prepared.strategy, prepared.data
+    console.print(
+        f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
+        f"{settings.tasks} {prepared.plan.phase_name}(s), "
+        f"on {prepared.resolved['device']} in {prepared.resolved['precision']}"
+    )
+    with ExitStack() as stack:
+        bar = ProgressLogger(stack.enter_context(Progress(console=console, transient=True)))
+        board = None if distributed.rank() else Board(files.tensorboard)
+        if board is not None:
+            stack.enter_context(closing(board.writer))
+            strategy.evaluator.loggers = [board, bar]
+            if not (record.pieces or record.matrix):
+                board.describe(prepared.resolved)
 
+        def save() -> None:
+            if board is not None:
+                board.writer.flush()
+            if not settings.is_baseline:
+                side = data.train[0][0].shape[-1]
+                extra = {"record": vars(record), "events": files.event_sizes(), "image_side": side}
+                strategy.save(files.checkpoint, extra)
 
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
-
-
-def _percent(fraction: float | None) -> float | None:
-    return None if fraction is None else 100 * fraction
+        train_through(prepared, record, bar, board, save)
+    return results_of(prepared, record)

@@ -1,6 +1,6 @@
 """A run's scenario, as what to train on and what to evaluate afterwards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -17,11 +17,15 @@ _ONLINE_BATCHES = 20
 
 @dataclass(frozen=True)
 class Phase:
-    """Train on `train`, which is `steps` minibatches, and then evaluate on `test`."""
+    """Train on `pieces`, which are `steps` minibatches in all, and then evaluate on `test`.
 
-    train: Any
+    A run can be saved after any piece. `tasks` counts those that have been met by the end.
+    """
+
+    pieces: list[Any]
     steps: int
     test: Any
+    tasks: int
 
 
 @dataclass(frozen=True)
@@ -35,24 +39,42 @@ class Plan:
 def make_plan(settings: RunSettings, data: ImageData) -> Plan:
     """`settings` must have been through `with_defaults`."""
     assert settings.tasks is not None
-    assert settings.epochs is not None
+    epochs = settings.epochs or 0  # Zero-shot has neither epochs nor a batch size.
     if settings.scenario == "task-free":
-        return _task_free_plan(settings, data, settings.tasks, settings.epochs)
-    assert settings.batch_size is not None
-    benchmark = split_benchmark(
-        data,
-        settings.tasks,
-        task_labels=settings.scenario == "task",
-        class_order_seed=settings.class_order_seed,
-    )
-    phases = []
+        plan = _task_free_plan(settings, data, settings.tasks, epochs)
+    else:
+        plan = _task_plan(settings, data, settings.tasks, int(epochs), settings.batch_size or 1)
+    if settings.method != "joint":
+        return _with_one_evaluation(plan) if settings.final_only else plan
+    benchmark = _split(settings, data, settings.tasks)
+    steps = max(round(epochs), 1) * -(-len(data.train) // plan.batch_size)
+    phase = Phase([benchmark.train_stream], steps, benchmark.test_stream, settings.tasks)
+    return Plan([phase], benchmark.test_stream, plan.batch_size, "task")
+
+
+def _with_one_evaluation(plan: Plan) -> Plan:
+    pieces = [piece for phase in plan.phases for piece in phase.pieces]
+    steps = sum(phase.steps for phase in plan.phases)
+    whole = replace(plan.phases[-1], pieces=pieces, steps=steps)
+    return replace(plan, phases=[whole])
+
+
+def _split(settings: RunSettings, data: ImageData, tasks: int) -> Any:
+    labelled, seed = settings.scenario == "task", settings.class_order_seed
+    return split_benchmark(data, tasks, task_labels=labelled, class_order_seed=seed)
+
+
+def _task_plan(
+    settings: RunSettings, data: ImageData, tasks: int, epochs: int, batch_size: int
+) -> Plan:
+    benchmark, phases = _split(settings, data, tasks), []
     for task, experience in enumerate(benchmark.train_stream):
-        steps = int(settings.epochs) * -(-len(experience.dataset) // settings.batch_size)
+        steps = epochs * -(-len(experience.dataset) // batch_size)
         if settings.scenario == "online":
-            size, seed = _ONLINE_BATCHES * settings.batch_size, settings.seed + task
+            size, seed = _ONLINE_BATCHES * batch_size, settings.seed + task
             experience = split_online_stream([experience], size, seed=seed)
-        phases.append(Phase(experience, steps, benchmark.test_stream[: task + 1]))
-    return Plan(phases, benchmark.test_stream, settings.batch_size, "task")
+        phases.append(Phase([experience], steps, benchmark.test_stream[: task + 1], task + 1))
+    return Plan(phases, benchmark.test_stream, batch_size, "task")
 
 
 def _task_free_plan(settings: RunSettings, data: ImageData, parts: int, epochs: float) -> Plan:
@@ -71,8 +93,8 @@ def _task_free_plan(settings: RunSettings, data: ImageData, parts: int, epochs: 
             f"The stream has {episodes} episode(s), too few for {parts} evaluations. "
             "Lower --tasks or --batch-size, or raise --epochs."
         )
-    phases = [
-        Phase(benchmark.train_stream[a:b], (b - a) * EPISODE_BATCHES, benchmark.test_stream)
-        for a, b in pairwise(part * episodes // parts for part in range(parts + 1))
-    ]
+    phases, stride = [], max(settings.save_every // EPISODE_BATCHES, 1)
+    for part, (a, b) in enumerate(pairwise(i * episodes // parts for i in range(parts + 1))):
+        pieces = [benchmark.train_stream[i : min(i + stride, b)] for i in range(a, b, stride)]
+        phases.append(Phase(pieces, (b - a) * EPISODE_BATCHES, benchmark.test_stream, part + 1))
     return Plan(phases, benchmark.test_stream, benchmark.batch_size, "part")

@@ -12,7 +12,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.cli import main
-from avl_prompts.experiments.settings import Loss, Method
+from avl_prompts.experiments.groups import Loss
+from avl_prompts.experiments.methods import PromptMethod
 from avl_prompts.plugins.contrast import LOSSES
 
 
@@ -24,7 +25,10 @@ def out(tmp_path):
 @pytest.fixture
 def run(backbone_for, out):
     def run(method, *options):
-        small = ["--data", "digits", "--epochs", "1", "--train-per-class", "4", "--device", "cpu"]
+        small = ["--data", "digits", "--train-per-class", "4", "--device", "cpu"]
+        small += {"zero-shot": [], "best": ["--epochs", "1", "--statistics.size", "64"]}.get(
+            method, ["--epochs", "1"]
+        )
         places = ["--backbone", backbone_for(method), "--out", str(out)]
         main(["run", method, *places, *small, *options])
         return json.loads((out / "results.json").read_text())
@@ -32,7 +36,7 @@ def run(backbone_for, out):
     return run
 
 
-@pytest.mark.parametrize("method", get_args(Method))
+@pytest.mark.parametrize("method", get_args(PromptMethod))
 def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
     results = run(method)
     matrix = results["accuracy_matrix"]
@@ -46,8 +50,8 @@ def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
     expected = {
         "tasks": 5,
         "image_size": 16,
-        "flip": False,
-        "batch_size": {"l2p": 16, "clip": 32, "zero": 32}.get(method.split("-")[0], 24),
+        "flip": None if method == "zero-shot" else False,
+        "batch_size": {"l2p": 16, "clip": 32, "zero": None}.get(method.split("-")[0], 24),
     }
     assert expected.items() <= results["settings"].items()
 
@@ -177,7 +181,7 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--data", "cifar"], "'cifar' is not 'digits', 'cifar100' or a folder"),
+        (["--data", "cifar"], "'cifar' is not a folder, or one of digits, cifar100"),
         (["--backbone", "vit_huge"], "Unknown backbone"),
         (["--device", "cuda:99"], "CUDA"),
         (["--tasks", "11"], "Cannot split 10 classes into 11 tasks"),
@@ -189,6 +193,13 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--clip.context", "4"], "has no CLIP prompts"),
         (["--contrast.weight", "1"], "has no contrast"),
         (["--contrast.weight", "nan"], "weight must be a finite number"),
+        (["--prompts.top-k", "1"], "has no pool"),
+        (["--prompts.lenghts", "1"], "--prompts.lenghts"),
+        (["--prompts.layers", "0", "1"], "one length each"),
+        (["--baseline.mem-size", "9"], "has no buffer"),
+        (["--first-classes", "11"], "Cannot keep 11 of the 10 classes"),
+        (["--validation", "--train-per-class", "999"], "no training image left"),
+        (["--test-list", "list.txt"], "is for imagenet-r"),
         (["--epochs", "1.5"], "epochs must be a whole number"),
         (["--scenario", "online", "--epochs", "2"], "is a single pass"),
         (["--scenario", "online", "--consolidate-every", "2"], "nothing to consolidate"),
@@ -203,6 +214,18 @@ def test_bad_input_is_explained_and_writes_nothing(run, out, capsys, options, me
     assert stop.value.code
     assert message in f"{stop.value.code} {capsys.readouterr().err}"
     assert not out.exists()
+
+
+def test_zero_shot_refuses_training_settings(run, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run("zero-shot", "--lr", "0.1")
+    assert "no training to set (--lr)" in f"{stop.value.code} {capsys.readouterr().err}"
+
+
+def test_one_evaluation_at_the_end_gives_the_same_accuracy(run):
+    each, final = run("l2p-pgp"), run("l2p-pgp", "--final-only", "--overwrite")
+    assert final["accuracy_matrix"] == each["accuracy_matrix"][-1:]
+    assert (final["average_accuracy"], final["forgetting"]) == (each["average_accuracy"], None)
 
 
 def test_parsing_the_arguments_does_not_load_torch():

@@ -1,0 +1,117 @@
+"""A run's output folder: whether to start, resume or leave it, and how one run replaces another."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from avl_prompts.experiments.results import INCIDENTAL, Results, write_json
+from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
+from avl_prompts.storage.settings import differences
+
+
+class RunFiles:
+    """The files of one run. Anything else in the folder is the user's, and is left alone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.description = path / "run.json"
+        self.results = path / "results.json"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoint = path / "checkpoint"
+
+    def events(self) -> list[Path]:
+        return sorted(self.tensorboard.glob("events.out.tfevents.*"))
+
+    def files(self) -> list[Path]:
+        """Those that exist, from the first that a run writes to the last."""
+        inner = [*self.events(), *checkpoint_files(self.checkpoint)]
+        return [path for path in (self.description, *inner, self.results) if path.exists()]
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.checkpoint / MANIFEST).exists()
+
+    def changes(self, settings: Mapping[str, Any]) -> str:
+        """How `settings` differ from this run's."""
+        if self.results.exists():
+            return differences(Results.read(self.results).settings, settings, INCIDENTAL)
+        if not self.description.exists():
+            return "they were not recorded"
+        return differences(json.loads(self.description.read_bytes()), settings, INCIDENTAL)
+
+    def start(self, settings: Mapping[str, Any]) -> None:
+        self.clear()
+        self.path.mkdir(exist_ok=True)
+        write_json(self.description, settings)
+
+    def clear(self) -> None:
+        for path in reversed(self.files()):
+            path.unlink()
+
+    def event_sizes(self) -> dict[str, int]:
+        return {path.name: path.stat().st_size for path in self.events()}
+
+    def rewind_events(self, sizes: Mapping[str, int]) -> None:
+        """Drop what was logged after a checkpoint, which the resumed run will log again."""
+        for path in self.events():
+            if path.name not in sizes:
+                path.unlink()
+            elif path.stat().st_size > sizes[path.name]:
+                os.truncate(path, sizes[path.name])
+
+
+class OutputFolder:
+    """A run that replaces another works in a hidden folder, until it has finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.main = RunFiles(path)
+        self.replacement = RunFiles(path / ".replacement")
+
+    def refuse_earlier_run(self, changes: str = "") -> None:
+        if not self.main.files():
+            return
+        if changes:
+            raise FileExistsError(
+                f"{self.main.path} holds an earlier run with other settings: {changes}. "
+                "Choose another --out, or pass --overwrite."
+            )
+        resume = "" if self.main.results.exists() else "pass --resume to finish it, "
+        raise FileExistsError(
+            f"{self.main.path} holds an earlier run. Choose another --out, {resume}or pass "
+            "--overwrite."
+        )
+
+    def claim(
+        self, settings: Mapping[str, Any], *, resume: bool, overwrite: bool, keep_finished: bool
+    ) -> tuple[RunFiles, bool]:
+        """Where this run's files are, and whether they are an earlier attempt's."""
+        self.finish()
+        changes = ""
+        for run in (self.replacement, self.main):
+            if run.files() and (resume or keep_finished):
+                changes = run.changes(settings)
+                if not changes and (resume or run.results.exists()):
+                    return run, True
+        if not overwrite:
+            self.refuse_earlier_run(changes)
+        run = self.replacement if self.main.files() else self.main
+        run.start(settings)
+        return run, False
+
+    def finish(self) -> None:
+        """Move a finished replacement into place. Safe to repeat after a crash at any point."""
+        if not self.replacement.results.exists():
+            return
+        if self.replacement.description.exists():
+            self.main.clear()
+        for path in self.replacement.files():
+            target = self.main.path / path.relative_to(self.replacement.path)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+        with suppress(OSError):  # Only empty folders go.
+            (self.replacement.checkpoint / ".lock").unlink(missing_ok=True)
+            for folder in (*self.replacement.path.iterdir(), self.replacement.path):
+                folder.rmdir()

@@ -1,0 +1,123 @@
+"""Find finished runs, and sort them by protocol and by what was run."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, get_args
+
+from avl_prompts.experiments.methods import Method
+from avl_prompts.experiments.results import INCIDENTAL, Results
+from avl_prompts.storage.settings import flatten
+
+# Runs that differ in any of these saw other streams, and never share a table.
+_PROTOCOL = (
+    *("scenario", "tasks", "class_order_seed", "first_classes"),
+    *("train_per_class", "test_per_class", "validation"),
+)
+# These are named in the caption where all of a table's runs agree, or else beside the method.
+_NOTABLE = ("backbone", "image_size", "epochs", "precision")
+_UNSEEN = {*INCIDENTAL, *_PROTOCOL, "seed", "data_fingerprint", "analyses", "save_every"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The runs of one method with one set of settings. They differ in their seeds."""
+
+    label: str
+    runs: list[Results]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+
+@dataclass(frozen=True)
+class Protocol:
+    caption: str
+    variants: list[Variant]
+
+
+def find_runs(folders: Iterable[Path]) -> dict[Path, Results]:
+    found: dict[Path, Results] = {}
+    for folder in folders:
+        if not (paths := sorted(folder.expanduser().rglob("results.json"))):
+            raise ValueError(f"{folder} holds no finished run: there is no results.json in it")
+        found |= {path.resolve().parent: Results.read(path) for path in paths}
+    return found
+
+
+def group_runs(runs: Mapping[Path, Results]) -> list[Protocol]:
+    protocols: dict[str, dict[Path, Results]] = defaultdict(dict)
+    for path, run in runs.items():
+        stream = [run.settings.get(name) or None for name in _PROTOCOL]
+        protocols[json.dumps([_data_name(run), run.classes, stream, run.task_classes])][path] = run
+    return [_protocol(members) for members in protocols.values()]
+
+
+def _protocol(runs: Mapping[Path, Results]) -> Protocol:
+    _check_same_images(runs)
+    groups: dict[str, dict[int, Path]] = defaultdict(dict)
+    for path, run in runs.items():
+        seeds, seed = groups[json.dumps(_own(run), sort_keys=True)], run.settings["seed"]
+        if seeds.setdefault(seed, path) != path:
+            raise ValueError(
+                f"{seeds[seed]} and {path} are the same run with the same seed, which would count "
+                "twice. Leave one out."
+            )
+    members = [[runs[seeds[seed]] for seed in sorted(seeds)] for seeds in groups.values()]
+    order = {method: place for place, method in enumerate(get_args(Method))}
+    members.sort(key=lambda group: order.get(group[0].settings["method"], len(order)))
+    owns = [_own(group[0]) for group in members]
+    usual = {name: _most_common([own[name] for own in owns if name in own]) for name in _NOTABLE}
+    variants = [Variant(_label(own, owns, usual), g) for own, g in zip(owns, members, strict=True)]
+    return Protocol(_caption(members[0][0], usual), variants)
+
+
+def _check_same_images(runs: Mapping[Path, Results]) -> None:
+    """By seed, since that splits a folder without test images."""
+    first: dict[int, tuple[Path, str]] = {}
+    for path, run in runs.items():
+        if fingerprint := run.settings.get("data_fingerprint"):
+            other, known = first.setdefault(run.settings["seed"], (path, fingerprint))
+            if known != fingerprint:
+                raise ValueError(f"{other} and {path} were run on different images of one name")
+
+
+def _own(run: Results) -> dict[str, Any]:
+    return {name: value for name, value in flatten(run.settings).items() if name not in _UNSEEN}
+
+
+def _label(own: dict[str, Any], everyone: list[dict[str, Any]], usual: dict[str, Any]) -> str:
+    """The method, with whatever sets it apart from the caption and from its namesakes."""
+    namesakes = [other for other in everyone if other["method"] == own["method"]]
+    shown = [
+        f"{name}={value}"
+        for name, value in own.items()
+        if value != usual.get(name, value) or any(other.get(name) != value for other in namesakes)
+    ]
+    return f"{own['method']} ({', '.join(shown)})" if shown else own["method"]
+
+
+def _caption(run: Results, usual: dict[str, Any]) -> str:
+    settings, scenario = run.settings, run.settings["scenario"]
+    parts = [
+        _data_name(run),
+        f"{len(run.classes)} classes",
+        scenario + "-incremental" * (scenario in ("class", "task")),
+        f"{settings['tasks']} {'evaluations' if scenario == 'task-free' else 'tasks'}",
+        *(f"{name}={settings[name]}" for name in _PROTOCOL[4:] if settings.get(name)),
+        *(f"{name}={value}" for name, value in usual.items() if value is not None),
+    ]
+    if settings.get("class_order_seed") is not None:
+        parts.insert(4, f"class_order_seed={settings['class_order_seed']}")
+    return ", ".join(parts)
+
+
+def _data_name(run: Results) -> str:
+    return PurePath(run.settings["data"]).name or run.settings["data"]
+
+
+def _most_common(values: list[Any]) -> Any:
+    return max(values, key=values.count, default=None)

@@ -1,0 +1,72 @@
+"""The papers' figures, and the runs that they may stand beside."""
+
+import csv
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from avl_prompts.experiments import methods
+from avl_prompts.experiments.presets import BACKBONES
+
+# The papers' weights, and our default, which was pretrained on the same images.
+_PRESETS = {name: preset for preset, name in BACKBONES.items()} | {
+    "vit_base_patch16_224.augreg_in21k": "paper",
+    "ViT-B-16-quickgelu/openai": "paper",
+}
+_SUBSETS = ("first_classes", "train_per_class", "test_per_class", "validation")
+_ABLATIONS = re.compile(r"--(prompts|contrast|projection)\.")
+
+
+@dataclass(frozen=True)
+class Published:
+    """One cell of a paper's table. `preset` and `options` rerun it from the command line."""
+
+    table: str
+    method: str
+    data: str
+    scenario: str
+    tasks: int
+    preset: str
+    options: str
+    accuracy: float | None
+    forgetting: float | None
+
+    @property
+    def source(self) -> str:
+        paper, _, table = self.table.partition("-")
+        return f"{'PGP' if paper == 'pgp' else 'contrastive prompt'} paper, table {table}"
+
+    @property
+    def backbone(self) -> str:
+        return "CLIP ViT-B/16" if self.method in methods.CLIP else BACKBONES[self.preset]
+
+    @property
+    def is_ablation(self) -> bool:
+        return bool(_ABLATIONS.search(self.options))
+
+    def shares_protocol(self, settings: Mapping[str, Any]) -> bool:
+        """The whole of the same dataset, in the same stream, on the same kind of backbone."""
+        return (
+            (settings["method"], settings["data"]) == (self.method, self.data)
+            and settings["scenario"] == self.scenario
+            and (settings["tasks"] == self.tasks or self.scenario == "task-free")
+            and _PRESETS.get(settings["backbone"]) == self.preset
+            and settings["image_size"] == 224
+            and not any(settings.get(name) for name in _SUBSETS)
+        )
+
+
+def published() -> list[Published]:
+    lines = files(__package__).joinpath("published.csv").read_text(encoding="utf-8").splitlines()
+    return [
+        Published(
+            table, method, data, scenario, int(tasks), preset, options, *map(_number, figures)
+        )
+        for table, method, data, scenario, tasks, preset, options, *figures in csv.reader(lines[1:])
+    ]
+
+
+def _number(text: str) -> float | None:
+    return float(text) if text else None

@@ -1,0 +1,90 @@
+"""A protocol's table, as numbers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from avl_prompts.reports.grouping import Protocol, Variant
+from avl_prompts.reports.published import published
+
+MEASURED = "measured"
+
+
+@dataclass(frozen=True)
+class Row:
+    """Deviations are sample standard deviations over seeds. None is undefined or not known."""
+
+    method: str
+    source: str
+    accuracy: float | None
+    forgetting: float | None
+    seeds: int | None = None
+    accuracy_std: float | None = None
+    forgetting_std: float | None = None
+    gap_to_joint: float | None = None
+    buffer: int | None = None
+    trainable_parameters: float | None = None
+    train_seconds: float | None = None
+    inference_ms_per_image: float | None = None
+
+
+def rows_of(protocol: Protocol) -> list[Row]:
+    """Ours, and below them the published figures of the same methods on the same protocol."""
+    figures = {
+        (figure.method, figure.options, figure.accuracy, figure.backbone): figure
+        for figure in reversed(published())  # Of two tables with one figure, the first is cited.
+        if not figure.is_ablation
+        and any(figure.shares_protocol(variant.settings) for variant in protocol.variants)
+    }
+    theirs = [
+        Row(
+            f"{figure.method} (published)",
+            f"published: {figure.source}, {figure.backbone}",
+            figure.accuracy,
+            figure.forgetting,
+            buffer=int(figure.options.split()[-1]) if figure.options else None,
+        )
+        for figure in reversed(figures.values())
+    ]
+    return [_measured(variant, protocol) for variant in protocol.variants] + theirs
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = _all_known(values)
+    return fmean(known) if known else None
+
+
+def deviation(values: Iterable[float | None]) -> float | None:
+    known = _all_known(values)
+    return stdev(known) if len(known) > 1 else None
+
+
+def _measured(variant: Variant, protocol: Protocol) -> Row:
+    runs = variant.runs
+    accuracy = fmean(run.average_accuracy for run in runs)
+    bounds = [
+        fmean(run.average_accuracy for run in other.runs)
+        for other in protocol.variants
+        if other.settings["method"] == "joint"
+        and all(other.settings[k] == variant.settings[k] for k in ("backbone", "image_size"))
+    ]
+    return Row(
+        variant.label,
+        MEASURED,
+        accuracy,
+        mean(run.forgetting for run in runs),
+        seeds=len(runs),
+        accuracy_std=deviation(run.average_accuracy for run in runs),
+        forgetting_std=deviation(run.forgetting for run in runs),
+        gap_to_joint=max(bounds) - accuracy if bounds else None,
+        buffer=(variant.settings.get("baseline") or {}).get("mem_size"),
+        trainable_parameters=mean(run.trainable_parameters for run in runs),
+        train_seconds=mean(run.train_seconds for run in runs),
+        inference_ms_per_image=mean(run.inference_ms_per_image for run in runs),
+    )
+
+
+def _all_known(values: Iterable[float | None]) -> list[float]:
+    values = list(values)
+    known = [value for value in values if value is not None]
+    return known if len(known) == len(values) else []

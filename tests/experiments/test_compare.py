@@ -1,0 +1,143 @@
+import json
+import shlex
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import tyro
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+
+from avl_prompts.cli import main
+from avl_prompts.experiments.building import prompt_settings, with_defaults
+from avl_prompts.experiments.comparison import CompareSettings, runs_of
+from avl_prompts.experiments.methods import BaselineMethod
+from avl_prompts.experiments.presets import with_presets
+from avl_prompts.experiments.settings import RunSettings
+from avl_prompts.reports.published import published
+
+
+@pytest.fixture
+def compare(backbone_name, tmp_path):
+    def compare(*arguments):
+        small = "--data digits --epochs 1 --train-per-class 4 --test-per-class 4 --tasks 2"
+        places = ["--backbone", backbone_name, "--out", str(tmp_path), "--device", "cpu"]
+        methods = [word for word in arguments if not isinstance(word, list)]
+        options = [word for words in arguments if isinstance(words, list) for word in words]
+        main(["compare", *methods, *small.split(), *places, *options])
+
+    return compare
+
+
+def results_in(folder):
+    paths = folder.rglob("results.json")
+    return {str(p.parent.relative_to(folder)): json.loads(p.read_text()) for p in paths}
+
+
+def test_all_baselines_share_the_stream_and_the_tags(compare, tmp_path, capsys):
+    options = ["--baseline.mem-size", "100", "--class-order-seed", "3"]
+    compare("l2p-pgp", *get_args(BaselineMethod), [*options, "--projection.threshold", "0.7"])
+    runs = results_in(tmp_path)
+    assert len(runs) == 10
+    assert len({json.dumps(run["task_classes"]) for run in runs.values()}) == 1
+    assert runs["l2p-pgp/seed0"]["settings"]["projection"]["threshold"] == 0.7
+    assert runs["derpp/seed0"]["settings"]["baseline"]["mem_size"] == 100
+    assert runs["joint/seed0"]["forgetting"] is None
+    # The pool's 10 * 5 prompt tokens and 10 keys, and 10 rows of the head with their biases.
+    assert runs["l2p-pgp/seed0"]["trainable_parameters"] == (50 + 10 + 10) * 32 + 10
+    for name, run in runs.items():
+        events = EventAccumulator(str(tmp_path / name / "tensorboard")).Reload()
+        last = events.Scalars("Comparison/Average_Accuracy")[-1]
+        assert (last.step, last.value) == (2, pytest.approx(run["average_accuracy"]))
+        start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+        hparams = metadata.parse_session_start_info_plugin_data(start).hparams
+        assert hparams["method"].string_value == name.split("/")[0]
+        assert hparams["lr"].number_value == run["settings"]["lr"]
+    assert "Gap to joint" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("scenario", ["task", "online", "task-free"])
+def test_baselines_in_the_other_scenarios(compare, tmp_path, scenario):
+    compare("naive", "replay", "derpp", "joint", ["--scenario", scenario, "--batch-size", "2"])
+    runs = results_in(tmp_path)
+    assert [len(runs[f"{m}/seed0"]["accuracy_matrix"]) for m in ("replay", "joint")] == [2, 1]
+
+
+def test_finished_runs_are_kept_and_a_failure_loses_no_other(compare, tmp_path):
+    with pytest.raises(SystemExit, match=r"(?s)2 of 4 runs failed.*non-finite"):
+        compare("single --lr 1e37", "naive", ["--seeds", "0", "1"])
+    assert set(results_in(tmp_path)) == {"naive/seed0", "naive/seed1"}
+    files = {p: p.read_bytes() for p in tmp_path.glob("naive/*/**/*") if p.is_file()}
+    compare("naive", ["--seeds", "0", "1", "2", "--overwrite"])
+    with pytest.raises(SystemExit, match=r"lr was .* and is now 0\.01"):
+        compare("naive", ["--lr", "0.01"])
+    assert {path: path.read_bytes() for path in files} == files
+    assert len(results_in(tmp_path)) == 3
+    compare("naive", ["--lr", "0.01", "--overwrite"])
+    assert results_in(tmp_path)["naive/seed0"]["settings"]["lr"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nave"], "a method must be one of"),
+        (["naive", ["--projection.threshold", "0.9"]], "no other method"),
+        (["naive --seed 4"], "of its own"),
+        (["naive --lrr 4"], "--lrr"),
+        (["naive", "ewc", ["--scenario", "online"]], "ewc needs task boundaries"),
+    ],
+)
+def test_bad_arguments_start_nothing(compare, tmp_path, capsys, arguments, message):
+    with pytest.raises(SystemExit) as stop:
+        compare(*arguments)
+    assert message in f"{stop.value.code} {capsys.readouterr().err}"
+    assert not list(tmp_path.iterdir())
+
+
+def test_each_entry_gets_a_folder_of_its_own_inside_the_output():
+    entries = ["clip --clip.context 'a/../b'", "clip --clip.context 'a-..-b'", "clip"]
+    runs = runs_of(CompareSettings(methods=tuple(entries), data="digits", out=Path("out")))
+    assert len({run.out for run in runs}) == 3
+    assert {run.out.parents[1] for run in runs} == {Path("out")}
+    assert runs[0].clip.context == "a/../b"
+
+
+def resolved(command):
+    settings = tyro.cli(RunSettings, args=[*shlex.split(command), "--out", "out"])
+    settings = with_defaults(with_presets(settings), 200)
+    return settings, prompt_settings(settings)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected", "prompts"),
+    [
+        ("l2p --data cifar100", (0.001875, 16, 5, 10), {"top_k": 5, "prompt_length": 5}),
+        ("l2p --data cub200", (0.001875, 16, 5, 5), {"pool_size": 10}),
+        ("l2p --data imagenet-r", (0.0003125, 16, 50, 10), {"top_k": 1, "prompt_length": 30}),
+        ("dualprompt --data cub200", (0.0028125, 24, 10, 5), {"expert_length": 5}),
+        ("dualprompt --data tiny-imagenet", (0.0028125, 24, 5, 10), {"expert_length": 5}),
+        ("dualprompt --data imagenet-r", (0.00046875, 24, 50, 10), {"expert_length": 20}),
+        ("l2p --data imagenet-r --lr 1 --prompts.top-k 2", (1, 16, 50, 10), {"top_k": 2}),
+    ],
+)
+def test_each_dataset_has_the_papers_settings(command, expected, prompts):
+    settings, found = resolved(command)
+    assert (settings.lr, settings.batch_size, settings.epochs, settings.tasks) == expected
+    assert prompts.items() <= found.items()
+
+
+def test_a_preset_gives_way_to_options_even_where_they_are_the_defaults():
+    settings, _ = resolved("l2p-pgp --data cub200 --preset paper-sam")
+    assert (settings.backbone, settings.test_crop) == ("vit_base_patch16_224.sam_in1k", 0.875)
+    assert (settings.projection.space, settings.projection.project_step) == ("summed", False)
+    options = "--preset paper --test-crop 1 --projection.project-step True"
+    settings, _ = resolved(f"l2p-pgp --data cub200 {options}")
+    assert (settings.test_crop, settings.projection.project_step) == (1, True)
+    assert not resolved("best --data cub200 --preset paper")[0].projects
+
+
+def test_every_published_figure_has_a_command_on_its_own_protocol():
+    for cell in {(c.method, c.options, c.scenario, c.preset): c for c in published()}.values():
+        stream = f"--data {cell.data} --scenario {cell.scenario} --tasks {cell.tasks}"
+        settings, _ = resolved(f"{cell.method} {cell.options} {stream} --preset {cell.preset}")
+        assert cell.shares_protocol(vars(settings) | {"image_size": 224})

@@ -1,0 +1,134 @@
+import csv
+import json
+
+import pytest
+from markdown_it import MarkdownIt
+
+from avl_prompts.cli import main
+
+FULL = {"data": "cifar100", "backbone": "vit_base_patch16_224.orig_in21k", "image_size": 224}
+
+
+def write_run(folder, method, accuracy, seed=0, forgetting=5.0, **settings):
+    """With only the keys that every results.json has."""
+    folder.mkdir(parents=True)
+    usual = {"data": "digits", "scenario": "class", "tasks": 10, "backbone": "b", "image_size": 16}
+    results = {
+        "format_version": 1,
+        "average_accuracy": accuracy,
+        "forgetting": forgetting,
+        "feature_drift": None,
+        "accuracy_matrix": [[90.0, None], [accuracy, accuracy]],
+        "classes": ["a", "b"],
+        "task_classes": [[0], [1]],
+        "train_seconds": 10.0 + seed,
+        "eval_seconds": 1.0,
+        "hardware": "a CPU",
+        "settings": usual | {"method": method, "seed": seed, "out": str(folder)} | settings,
+    }
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+def report(folder, *options):
+    main(["report", str(folder), *options])
+    with (folder / "report/report.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_means_deviations_and_the_gap(tmp_path, capsys):
+    for seed, accuracy in enumerate((50.0, 52.0, 57.0)):
+        write_run(tmp_path / f"l2p{seed}", "l2p", accuracy, seed, forgetting=float(seed))
+    write_run(tmp_path / "joint", "joint", 80.0, forgetting=None)
+    write_run(tmp_path / "other", "single", 60.0, backbone="larger")
+    l2p, single, joint = report(tmp_path)
+    assert float(l2p["accuracy_std"]) == pytest.approx(13**0.5)
+    keys = ("seeds", "accuracy", "forgetting", "forgetting_std", "gap_to_joint", "train_seconds")
+    assert [float(l2p[key]) for key in keys] == [3, 53, 1, 1, 27, 11]
+    assert (single["method"], single["gap_to_joint"]) == ("single (backbone=larger)", "")
+    assert (joint["forgetting"], joint["accuracy_std"]) == ("", "")
+    assert "53.00 ± 3.61" in capsys.readouterr().out
+    assert "| l2p | 3 | 53.00 ± 3.61 |" in (tmp_path / "report/report.md").read_text("utf-8")
+    assert r"l2p & 3 & 53.00 $\pm$ 3.61 &" in (tmp_path / "report/report.tex").read_text("utf-8")
+    for name in ("curves.png", "matrices.png"):
+        assert (tmp_path / "report" / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_other_settings_get_other_rows_and_other_streams_other_tables(tmp_path):
+    write_run(tmp_path / "a", "l2p", 50.0, lr=0.1)
+    write_run(tmp_path / "b", "l2p", 60.0, seed=1, lr=0.2)
+    write_run(tmp_path / "c", "l2p", 70.0, seed=2, lr=0.1, tasks=20)
+    rows = report(tmp_path)
+    assert [row["method"] for row in rows] == ["l2p (lr=0.1)", "l2p (lr=0.2)", "l2p"]
+    assert ["20 tasks" in row["protocol"] for row in rows] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, [83.77, 84.5]),
+        ({"tasks": 20}, [81.29]),
+        ({"scenario": "task"}, [97.43]),
+        ({"backbone": "vit_base_patch16_224.dino"}, [67.35]),
+        ({"tasks": 5}, []),
+        ({"train_per_class": 100}, []),
+        ({"first_classes": 50}, []),
+        ({"image_size": 128}, []),
+        ({"backbone": "vit_tiny_patch16_224.augreg_in21k"}, []),
+        ({"data": "my/cifar100"}, []),
+    ],
+)
+def test_published_figures_stand_only_beside_their_protocol(tmp_path, changes, expected):
+    write_run(tmp_path / "run", "l2p", 50.0, **FULL | changes)
+    ours, *theirs = report(tmp_path)
+    assert ours["source"] == "measured"
+    assert sorted(float(row["accuracy"]) for row in theirs) == expected
+    assert all(row["method"] == "l2p (published)" for row in theirs)
+
+
+def test_names_stay_text(tmp_path, capsys):
+    name = r"=a|b *c* _d_ <i>[red]x[red] $\frac$ 5% & #{e}"
+    write_run(tmp_path / "a", "clip", 50.0, data=name, clip={"context": name + "\n\x1b[2J"})
+    write_run(tmp_path / "b", "clip", 50.0, data=name, clip={"context": "plain"})
+    assert report(tmp_path)[0]["protocol"].startswith(f"'{name}")
+    printed = capsys.readouterr().out
+    assert name in printed
+    assert "\x1b" not in printed
+    page = MarkdownIt().enable("table").parse((tmp_path / "report/report.md").read_text("utf-8"))
+    texts = [[c.content for c in token.children] for token in page if token.type == "inline"]
+    assert [rf"clip (clip.context={name}\n\x1b[2J)"] in texts
+    assert sum(token.type == "td_open" for token in page) == 2 * 9
+    escaped = (
+        r"=a\textbar{}b {*}c{*} \_d\_ \textless{}i\textgreater{}{[}red{]}x{[}red{]} "
+        r"\$\textbackslash{}frac\$ 5\% \& \#\{e\}"
+    )
+    assert (tmp_path / "report/report.tex").read_text("utf-8").count(escaped) == 2
+
+
+def test_an_edited_report_is_replaced_only_when_told(tmp_path):
+    write_run(tmp_path / "run", "l2p", 50.0)
+    assert report(tmp_path) == report(tmp_path)
+    (tmp_path / "report/report.tex").write_text("mine")
+    with pytest.raises(SystemExit, match="exists and differs"):
+        report(tmp_path)
+    assert (tmp_path / "report/report.tex").read_text() == "mine"
+    report(tmp_path, "--overwrite")
+    assert "tabular" in (tmp_path / "report/report.tex").read_text()
+
+
+def test_runs_that_cannot_be_tabulated_are_named(tmp_path):
+    with pytest.raises(SystemExit, match="holds no finished run"):
+        report(tmp_path)
+    write_run(tmp_path / "a", "l2p", 50.0, data_fingerprint="1")
+    write_run(tmp_path / "b", "l2p", 50.0, data_fingerprint="1")
+    with pytest.raises(SystemExit, match="would count twice"):
+        report(tmp_path)
+    write_run(tmp_path / "c", "naive", 50.0, data_fingerprint="2")
+    with pytest.raises(SystemExit, match="different images"):
+        report(tmp_path)
+    for text, message in {
+        "{": "c/results.json is damaged",
+        '{"format_version": 2}': "newer",
+    }.items():
+        (tmp_path / "c/results.json").write_text(text)
+        with pytest.raises(SystemExit, match=message):
+            report(tmp_path)

@@ -1,0 +1,84 @@
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import METHODS, both_plugins, colour_benchmark, colour_images, make, tiny_vit
+from safetensors.torch import load_file
+from timm.models.vision_transformer import VisionTransformer
+from torch.testing import assert_close
+from torchvision.transforms.functional import to_pil_image
+
+from avl_prompts import ClassStatisticsPlugin, CLIPPrompt, DualPrompt, SinglePrompt, load_model
+from avl_prompts.cli import main
+
+FORMAT_1 = Path(__file__).parent / "stored/format-1"
+
+
+@pytest.mark.parametrize("solved", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loaded_model_is_the_trained_one(method, solved, backbone_name, clip_name, tmp_path):
+    backbone = clip_name if method is CLIPPrompt else backbone_name
+    plugins = [ClassStatisticsPlugin(32)] * solved
+    strategy = make(method, backbone=backbone, image_size=32, test_crop=0.9, plugins=plugins)
+    strategy.train(colour_benchmark().train_stream[:2])
+    strategy.save(tmp_path)
+    random_state, (x, _) = torch.get_rng_state(), colour_images(seed=3)
+    model = load_model(tmp_path)
+    assert torch.equal(random_state, torch.get_rng_state())
+    assert_close(model(x)[:, :4], strategy.model(x)[:, :4])
+    assert_close(model(model.preprocess(x)), model(x))
+    assert model(x)[:, 4:].isneginf().all()
+    assert model.class_names[:2] == (["red", "green"] if method is CLIPPrompt else ["0", "1"])
+
+
+def test_a_backbone_without_a_name_must_be_passed(tmp_path):
+    make(SinglePrompt).save(tmp_path)
+    with pytest.raises(ValueError, match="has no name"):
+        load_model(tmp_path)
+    with pytest.raises(ValueError, match="another backbone"):
+        load_model(tmp_path, backbone=tiny_vit(mlp_ratio=2))
+    assert load_model(tmp_path, backbone=tiny_vit())(colour_images()[0]).shape == (48, 6)
+
+
+def test_inference_does_not_need_avalanche():
+    code = "import sys, avl_prompts.prediction; print('avalanche' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_predict_labels_files_and_names_those_it_cannot_read(backbone_name, tmp_path, capsys):
+    names = ["=red", "grün, hell", "yellow", "blue"]
+    for index, (image, label) in enumerate(zip(*colour_images(4, 10), strict=True)):
+        (tmp_path / "data" / names[label]).mkdir(parents=True, exist_ok=True)
+        to_pil_image(image).save(tmp_path / "data" / names[label] / f"{index}.png")
+    options = ["--backbone", backbone_name, "--epochs", "1", "--statistics.size", "64"]
+    main(["run", "best", "--data", str(tmp_path / "data"), "--out", str(tmp_path / "o"), *options])
+    capsys.readouterr()
+    (tmp_path / "data/blue/broken.png").write_text("no")
+    with pytest.raises(SystemExit, match=r"Cannot read the image .*broken\.png"):
+        main(["predict", str(tmp_path / "o"), str(tmp_path / "data")])
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert len(rows) == 40
+    assert all(row["class"] == Path(row["image"]).parent.name.replace("=", "'=") for row in rows)
+    with pytest.raises(SystemExit, match="holds no checkpoint"):
+        main(["predict", str(tmp_path / "data"), str(tmp_path / "data")])
+
+
+def test_a_format_1_checkpoint_still_predicts_and_learns():
+    """The stored files must never be made again: they stand for what users have saved."""
+    stored = load_file(FORMAT_1 / "reference.safetensors")
+    vit = VisionTransformer(16, 8, num_classes=0, embed_dim=8, depth=2, num_heads=2, mlp_ratio=1)
+    vit.load_state_dict({k[4:]: v for k, v in stored.items() if k.startswith("vit.")})
+    model = load_model(FORMAT_1, backbone=vit)
+    assert_close(model(stored["images"]), stored["logits"], atol=1e-4, rtol=0)
+
+    plugins = [*both_plugins(), ClassStatisticsPlugin(16)]
+    layers = {"general_layers": [0], "expert_layers": [1], "num_experts": 1}
+    strategy = make(DualPrompt, backbone=vit, plugins=plugins, **layers)
+    strategy.load(FORMAT_1)
+    benchmark = colour_benchmark()
+    strategy.train(benchmark.train_stream[2])
+    assert "Average_Forgetting/eval_phase/test_stream" in strategy.eval(benchmark.test_stream)
+    assert (strategy.model.experts_used, plugins[1].consolidations) == (3, 3)
