@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test peer gpu
 
 install: .venv/installed
 
@@ -18,4 +18,14 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
+
+peer: .peer
+
+.peer: .venv/installed
+	$(BIN)/python -m pip install --upgrade --no-deps --target .peer timm==0.6.13
+
+gpu: install peer
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/speed

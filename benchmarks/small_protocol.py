@@ -1,52 +1,90 @@
-"""Run the timm methods on the small Split-CIFAR-100 protocol, and print their table.
+"""Run the small Split-CIFAR-100 protocol, and print the tables of docs/results.md.
 
     python benchmarks/small_protocol.py --data DIR
 
-Options that this script does not know go to `avl-prompts run`.
+Finished runs are kept, and others resume. Options that this script does not know go to
+`avl-prompts compare`.
 """
 
-import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import tyro
+from rich.console import Console
 
-from avl_prompts import cli
+from avl_prompts.experiments.compare import compare
+from avl_prompts.experiments.comparison import CompareSettings, runs_of
+from avl_prompts.reports.formats import with_deviation
+from avl_prompts.reports.rows import deviation, mean
 
-PROTOCOL = """
-    --tasks 10 --train-per-class 100 --test-per-class 50 --epochs 2 --min-crop-area 0.3
-    --backbone vit_tiny_patch16_224.augreg_in21k_ft_in1k --image-size 128
-"""
-METHODS = {
-    "single": ["--lr", "0.005"],
-    "contrastive": ["--lr", "0.005"],
-    "dualprompt": [],
-    "dualprompt-pgp": [],
-    "l2p": [],
-    "l2p-pgp": [],
+METHODS = (
+    *("best", "single", "single-pgp", "contrastive"),
+    *("dualprompt", "dualprompt-pgp", "l2p", "l2p-pgp"),
+)
+ABLATION = {
+    "`best`": "",
+    "No class statistics": "--statistics.enabled False",
+    "No drift correction": "--statistics.correct-drift False",
+    "The single prompt's prefix": "--prompts.layers 0 1 2 3 4 --prompts.lengths 5 5 20 20 20",
+    "Constant rate": "--prompts.schedule constant",
+    "No temperature": "--prompts.temperature 1",
+    "The papers' crops": "--min-crop-area 0.05",
+    "Frozen backbone, same head": "--prompts.layers --epochs 1",
+    "Adapted on the first task only": "--prompts.first-task-only True",
+    "With the contrast": "--contrast.weight 0.5",
+    "With projection": "--projection.threshold 0.5",
+    "With projection on a random basis": "--projection.space random",
+    "With the paper's projection": "--projection.space summed --projection.protect-values False "
+    "--projection.project-step False",
+}
+TRANSFER = {
+    "Shuffled classes": "--class-order-seed 0",
+    "20 tasks": "--tasks 20",
+    "ViT-Small": "--backbone vit_small_patch16_224.augreg_in21k_ft_in1k",
+}
+Part = Literal["methods", "ablation", "transfer"]
+PARTS: dict[str, dict[str, str]] = {
+    "methods": {f"`{method}`": method for method in METHODS},
+    "ablation": {name: f"best --final-only {options}" for name, options in ABLATION.items()},
+    "transfer": {
+        f"{name}, `{method}`": f"{method} --final-only {options}"
+        for name, options in TRANSFER.items()
+        for method in ("best", "dualprompt-pgp")
+    },
 }
 
 
-def parse(data: str = "cifar100", out: Path = Path("runs/small")) -> tuple[str, Path]:
-    """Run the small protocol.
+@dataclass(frozen=True)
+class Protocol:
+    """Run the small protocol."""
 
-    Args:
-        data: cifar100, or CIFAR-100 as class folders.
-        out: Gets one folder per method.
-    """
-    return data, out
+    data: str = "cifar100"
+    """cifar100, or CIFAR-100 as class folders."""
+    out: Path = Path("runs/small")
+    parts: tuple[Part, ...] = ("methods", "ablation", "transfer")
+    seeds: tuple[int, ...] = (0, 1, 2)
+    """For the methods. The other parts take the first."""
 
 
 def main() -> None:
-    (data, out), extra = tyro.cli(parse, return_unknown_args=True)
-    rows = ["| Method | Learning rate | Accuracy | Forgetting | Drift |", "|---|---|---|---|---|"]
-    for method, options in METHODS.items():
-        places = ["--data", data, "--out", str(out / method)]
-        cli.main(["run", method, *places, *PROTOCOL.split(), *options, *extra])
-        results = json.loads((out / method / "results.json").read_text(encoding="utf-8"))
-        figures = (results[key] for key in ("average_accuracy", "forgetting", "feature_drift"))
-        cells = [f"`{method}`", str(results["settings"]["lr"]), *(f"{x:.1f}" for x in figures)]
-        rows.append(f"| {' | '.join(cells)} |")
-    print("\n".join(rows))
+    protocol, extra = tyro.cli(Protocol, return_unknown_args=True)
+    console = Console(markup=False, emoji=False, highlight=False, stderr=True)
+    for part in protocol.parts:
+        seeds = protocol.seeds if part == "methods" else protocol.seeds[:1]
+        shared = ["--data", protocol.data, "--out", str(protocol.out / part), "--resume"]
+        shared += ["--preset", "small", "--seeds", *map(str, seeds), *extra]
+        lines = ["| Run | Accuracy | Forgetting | Drift |", "|---|---|---|---|"]
+        for name, entry in PARTS[part].items():
+            runs = runs_of(tyro.cli(CompareSettings, args=[entry, *shared]))
+            finished, failed = compare(runs, console)
+            cells = ["failed"] * 3
+            for column, key in enumerate(("average_accuracy", "forgetting", "feature_drift")):
+                if not failed:
+                    values = [getattr(results, key) for results in finished.values()]
+                    cells[column] = with_deviation(mean(values), deviation(values))
+            lines.append(f"| {name} | {' | '.join(cells)} |")
+        print("\n".join(lines), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,15 @@ def test_the_task_free_example(backbone_name, cifar_download, monkeypatch):
     assert "Average_Accuracy/eval_phase/test_stream" in names["metrics"]
 
 
+def test_the_checkpoint_example(backbone_name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = examples("docs/checkpoints.md")
+    names = {}
+    exec(code.replace("vit_tiny_patch16_224.augreg_in21k_ft_in1k", backbone_name), names)
+    assert names["model"].class_names == list("0123")
+    assert names["strategy"].model.head.statistics.counts.tolist() == [20] * 10
+
+
 def test_the_clip_example(clip_name):
     (code,) = examples("docs/clip.md")
     names = {}

@@ -1,14 +1,17 @@
+import io
 import json
 import re
 import runpy
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import get_args
 
 import pytest
+from helpers import ACCURACY
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from avl_prompts import cli
-from avl_prompts.experiments.settings import Method
+from avl_prompts import ClassStatisticsPlugin, cli
+from avl_prompts.experiments.methods import PromptMethod
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,7 +21,7 @@ def run_script(path, monkeypatch, *options):
     runpy.run_path(str(ROOT / path), run_name="__main__")
 
 
-@pytest.mark.parametrize("method", get_args(Method))
+@pytest.mark.parametrize("method", get_args(PromptMethod))
 def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monkeypatch, capsys):
     script = f"strategies/{method.replace('-', '_')}.py"
     options = ["--data", "digits", "--tasks", "2", "--backbone", backbone_for(method)]
@@ -31,17 +34,66 @@ def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monk
     assert len(events.Scalars("Average_Accuracy/eval_phase/test_stream")) == 2
 
 
-def test_the_small_protocol_tabulates_the_timm_methods(
+def test_the_comparison_script_logs_every_method_with_avalanches_evaluator(
     backbone_name, tmp_path, monkeypatch, capsys
 ):
-    options = ["--data", "digits", "--out", str(tmp_path), "--backbone", backbone_name]
-    smaller = ["--tasks", "2", "--image-size", "16", "--train-per-class", "2"]
-    run_script("benchmarks/small_protocol.py", monkeypatch, *options, *smaller)
+    options = ["--data", "digits", "--tasks", 2, "--train-per-class", 4, "--epochs", 1]
+    places = ["--backbone", backbone_name, "--log-dir", tmp_path, "--mem-size", 100]
+    run_script("strategies/comparison.py", monkeypatch, *options, *places)
+    printed = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    assert len(printed) == 12
+    for name, shown in printed.items():
+        points = EventAccumulator(str(tmp_path / name)).Reload().Scalars(ACCURACY)
+        assert len(points) == (1 if name == "joint" else 2)
+        assert 100 * points[-1].value == pytest.approx(float(shown[:-1]), abs=0.051)
+
+
+def test_the_small_protocol_tabulates_its_parts(backbone_name, tmp_path, monkeypatch, capsys):
+    options = ["--data", "digits", "--out", tmp_path, "--backbone", backbone_name, "--seeds", 0]
+    smaller = ["--tasks", 2, "--image-size", 16, "--train-per-class", 2, "--test-per-class", 2]
+    monkeypatch.setattr(ClassStatisticsPlugin.__init__, "__defaults__", (32,))
+    parts = ["--parts", "methods", "ablation"]
+    run_script("benchmarks/small_protocol.py", monkeypatch, *parts, *options, *smaller)
     printed = capsys.readouterr().out
-    for method in set(get_args(Method)) - {"clip", "clip-pgp", "zero-shot"}:
-        results = json.loads((tmp_path / method / "results.json").read_text())
-        lr, accuracy = results["settings"]["lr"], results["average_accuracy"]
-        assert f"| `{method}` | {lr} | {accuracy:.1f} |" in printed
+    for method in set(get_args(PromptMethod)) - {"clip", "clip-pgp", "zero-shot"}:
+        results = json.loads((tmp_path / f"methods/{method}/seed0/results.json").read_text())
+        assert f"| `{method}` | {results['average_accuracy']:.2f} |" in printed
+    assert "| Frozen backbone" in printed
+
+
+def test_a_papers_table_shows_no_published_figure_beside_a_subset(
+    backbone_name, cifar_download, tmp_path, monkeypatch, capsys
+):
+    options = ["--backbone", backbone_name, "--download-dir", cifar_download.root, "--epochs", 1]
+    table = ["pgp-7", "--only", "l2p", "--out", tmp_path, "--first-classes", 20]
+    run_script("benchmarks/papers.py", monkeypatch, *table, *options)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert [row.split(" | ")[1] for row in rows] == ["task, 10", "task, 20"]
+    assert all(row.count("other protocol") == 2 and "failed" not in row for row in rows)
+
+
+def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
+    """In one process and on a tiny ViT. No figure is judged."""
+
+    def in_this_process(command, **options):
+        with redirect_stdout(io.StringIO()) as output:
+            run_script("benchmarks/speed/worker.py", monkeypatch, shrunk(command[-1]))
+        return output.getvalue()
+
+    def shrunk(job):
+        for large, small in {"vit_tiny_patch16_224": "test_vit", "100, 64": "4, 4"}.items():
+            job = job.replace(large, small)
+        return job.replace("10, 640", "3, 8")
+
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/speed")
+    monkeypatch.setattr("subprocess.check_output", in_this_process)
+    options = ["--architecture", "test_vit", "--image-size", 32, "--batch-size", 4, "--peer", "no"]
+    methods = ["--methods", "l2p", "dualprompt", "contrastive", "--device", "cpu"]
+    run_script("benchmarks/speed/__main__.py", monkeypatch, *options, *methods)
+    printed = capsys.readouterr().out
+    assert printed.count("| plain fp32 |") == 2
+    assert printed.count("\n| dualprompt-pgp |") == 1 + 3
+    assert "no peer" in printed
 
 
 def test_the_task_free_script_logs_accuracy_along_the_stream(backbone_name, tmp_path, monkeypatch):

@@ -26,21 +26,20 @@ class Baseline(SharedRules):
     `PromptTemplate` describes the keywords. Any others go to the Avalanche strategy.
 
     Args:
-        lr: By default the class's `default_lr`.
+        lr: For all of the backbone's weights, and so far below a prompt's.
         masked_loss: The loss covers only the current task's classes, as the prompt methods' does,
             instead of all. By default so in the task scenario, where it gives each task a head of
             its own. Not for the baselines that replay, whose losses must span the tasks.
     """
 
     default_epochs = 5
-    default_lr = 1e-4
     replays = False
 
     def __init__(
         self,
         *,
         num_classes: int,
-        lr: float | None = None,
+        lr: float = 1e-4,
         train_mb_size: int = 24,
         train_epochs: int | None = None,
         masked_loss: bool | None = None,
@@ -59,7 +58,6 @@ class Baseline(SharedRules):
         **avalanches: Any,
     ) -> None:
         distributed.shard_of(self)
-        lr = self.default_lr if lr is None else lr
         sizes = {"train_mb_size": train_mb_size, "eval_mb_size": eval_mb_size}
         check_options(optimizer, lr, max_grad_norm, train_epochs=train_epochs, **sizes)
         if masked_loss is None:

@@ -14,6 +14,7 @@ _EXTENSIONS = {
     *(".webp", ".avif", ".heic", ".ppm", ".pgm"),
 }
 _DECODERS = 8  # How many images are in memory at once while they are checked.
+_CHUNK = 64
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 
 
@@ -44,8 +45,8 @@ def load_folder(
     data = ImageData(train, test, names).first_per_class(train_per_class, test_per_class)
     with ThreadPoolExecutor(_DECODERS) as pool:
         paths = [*data.train.items, *data.test.items]
-        shares = [paths[start::_DECODERS] for start in range(_DECODERS)]
-        side = max(pool.map(lambda share: max(map(shorter_side, share), default=0), shares))
+        chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
+        side = max(pool.map(lambda chunk: max(map(shorter_side, chunk)), chunks))
     read = partial(read_square, side=min(side, max_side))
     return ImageData(replace(data.train, read=read), replace(data.test, read=read), names)
 

@@ -154,8 +154,7 @@ def _plugins(settings: RunSettings) -> list[Any]:
 def _method_keywords(settings: RunSettings) -> dict[str, Any]:
     strategy = _strategy_class(settings)
     if settings.is_baseline:
-        shared = _defaults(baselines.Naive) | {"lr": strategy.default_lr}
-        return _defaults(strategy) | shared
+        return _defaults(baselines.Naive) | _defaults(strategy)
     if settings.uses_clip:
         own = chosen(settings.clip)
         preset = CLIPPrompt.PAPER if own.pop("preset", None) == "paper" else {}

@@ -30,6 +30,8 @@ class PromptSettings:
     """DualPrompt: the layers of the experts."""
     expert_length: int | None = None
     """DualPrompt: their length."""
+    key_images: int | None = None
+    """DualPrompt: train the key on only so many images of each minibatch, which is faster."""
     layers: tuple[int, ...] | None = None
     """Single prompt: the layers of the prefix."""
     lengths: tuple[int, ...] | None = None

@@ -39,11 +39,13 @@ class DualPromptModel(PromptModel):
         expert_length: int,
         num_experts: int,
         key_loss_weight: float,
+        key_images: int | None = None,
     ) -> None:
         super().__init__(backbone, num_classes)
         check_counts(
             general_length=general_length, expert_length=expert_length, num_experts=num_experts
         )
+        check_counts(key_images=key_images)
         check_non_negative(key_loss_weight=key_loss_weight)
         if shared := sorted(set(general_layers) & set(expert_layers)):
             raise ValueError(f"Layers {shared} are in both general_layers and expert_layers")
@@ -54,7 +56,9 @@ class DualPromptModel(PromptModel):
             "expert_length": expert_length,
             "num_experts": num_experts,
             "key_loss_weight": key_loss_weight,
+            "key_images": key_images,
         }
+        self.key_images = key_images
         self.key_loss_weight = key_loss_weight
         self.expert_lengths = dict.fromkeys(expert_layers, expert_length)
         self.experts_used = 0
@@ -91,7 +95,11 @@ class DualPromptModel(PromptModel):
         return chosen[:, None] == torch.arange(len(self._active_experts()), device=chosen.device)
 
     def training_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, queries = self.backbone.embed_and_query(x)
+        if self.key_images is None:
+            tokens, queries = self.backbone.embed_and_query(x)
+        else:
+            tokens = self.backbone.embed(x)
+            queries = self.backbone(tokens[: self.key_images].detach())
         distance = cosine_distances(queries, self._active_experts()[-1].key[None]).mean()
         features = self.backbone(tokens, prefixes=self._current_prefixes())
         return features, self.key_loss_weight * distance

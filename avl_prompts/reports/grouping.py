@@ -92,6 +92,11 @@ def _own(run: Results) -> dict[str, Any]:
 def _label(own: dict[str, Any], everyone: list[dict[str, Any]], usual: dict[str, Any]) -> str:
     """The method, with whatever sets it apart from the caption and from its namesakes."""
     namesakes = [other for other in everyone if other["method"] == own["method"]]
+    if own["method"] == "best":  # What makes it another method is always named.
+        usual = usual | {"prompts.class_statistics": True}
+        usual |= dict.fromkeys(("projection.threshold", "contrast.weight"))
+    else:
+        usual = usual | {"statistics.enabled": False, "baseline.masked_loss": False}
     shown = [
         f"{name}={value}"
         for name, value in own.items()

@@ -12,7 +12,9 @@ class DualPrompt(PromptTemplate):
     """DualPrompt (Wang et al., 2022), with its CIFAR-100 settings as defaults.
 
     Every experience trains the general prefix and an expert of its own. `num_experts` are made
-    at the start, and more as they are needed. `PromptTemplate` describes the other keywords.
+    at the start, and more as they are needed. A training image's query only trains the key, and
+    `key_images` saves time by computing it for only so many images of each minibatch.
+    `PromptTemplate` describes the other keywords.
     """
 
     default_epochs = 20
@@ -27,6 +29,7 @@ class DualPrompt(PromptTemplate):
         expert_length: int = 5,
         num_experts: int = 10,
         key_loss_weight: float = 1.0,
+        key_images: int | None = None,
         lr: float = 0.0028125,
         train_mb_size: int = 24,
         **options: Unpack[TemplateOptions],
@@ -41,6 +44,7 @@ class DualPrompt(PromptTemplate):
                 expert_length=expert_length,
                 num_experts=num_experts,
                 key_loss_weight=key_loss_weight,
+                key_images=key_images,
             ),
             lr=lr,
             train_mb_size=train_mb_size,

@@ -62,6 +62,13 @@ def test_other_settings_get_other_rows_and_other_streams_other_tables(tmp_path):
     assert ["20 tasks" in row["protocol"] for row in rows] == [False, False, True]
 
 
+def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
+    write_run(tmp_path / "a", "single", 50.0, statistics={"enabled": True, "size": 9})
+    write_run(tmp_path / "b", "best", 50.0, statistics={"enabled": True}, contrast={"weight": 1})
+    labels = [row["method"] for row in report(tmp_path)]
+    assert labels == ["best (contrast.weight=1)", "single (statistics.enabled=True)"]
+
+
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [

@@ -77,6 +77,16 @@ def test_the_cache_keeps_the_latest_within_its_limit():
     assert computed == [0, 1, 2, 3, 4, 1]
 
 
+def test_key_images_limits_the_query_pass_and_leaves_the_features():
+    x, models = torch.rand(8, 3, 16, 16), []
+    for count in (None, 2):
+        torch.manual_seed(0)
+        models.append(make(DualPrompt, key_images=count).model)
+    features, loss = models[1].training_features(x)
+    assert torch.equal(features, models[0].training_features(x)[0])
+    assert_close(loss, models[0].training_features(x[:2])[1])
+
+
 def learned(method, **options):
     torch.manual_seed(0)
     benchmark = colour_benchmark(2, 4, per_class=9)

@@ -1,0 +1,141 @@
+"""Measure speed and memory on random weights, with no network.
+
+make peer    # once, for Avalanche's LearningToPrompt
+python benchmarks/speed
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+
+from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
+
+HERE = Path(__file__).parent
+Part = Literal["methods", "reuse", "projection", "growth"]
+Method = Literal["l2p", "dualprompt", "single", "contrastive", "best", "clip"]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Measure speed and memory on random weights."""
+
+    parts: tuple[Part, ...] = ("methods", "reuse", "projection", "growth")
+    methods: tuple[Method, ...] = ("l2p", "dualprompt", "single", "contrastive", "best", "clip")
+    compiled: tuple[Method, ...] | None = None
+    """The methods that are measured with compile=True as well. Unset: l2p on CUDA."""
+    architecture: str = "vit_base_patch16_224"
+    image_size: int = 224
+    batch_size: int = 16
+    steps: int | None = None
+    """Timed training steps. Unset: 60 on CUDA and 2 on a CPU."""
+    device: str = "auto"
+    peer: Path = HERE.parents[1] / ".peer"
+    """A folder with timm 0.6.13. Without it the peer is not measured."""
+
+    @property
+    def cuda(self) -> bool:
+        return resolve_device(self.device).type == "cuda"
+
+    @property
+    def has_bf16(self) -> bool:
+        return resolve_dtype("auto", resolve_device(self.device)) == torch.bfloat16
+
+    def measure(self, name: str, *arguments: Any, **changes: Any) -> dict[str, float]:
+        setup = {
+            "architecture": self.architecture,
+            "image_size": self.image_size,
+            "device": "cuda" if self.cuda else "cpu",
+            "batch_size": self.batch_size,
+            "steps": self.steps or (60 if self.cuda else 2),
+            "warm_steps": 10 if self.cuda else 1,
+            # Ours resize on the device, so their loader has next to nothing to do.
+            "workers": 8 if self.cuda and name.startswith(("peer", "plain")) else 0,
+        }
+        job = json.dumps([*name.split("."), setup | changes, arguments])
+        path = {"PYTHONPATH": str(self.peer)} if name.startswith("peer") else {}
+        command = [sys.executable, str(HERE / "worker.py"), job]
+        output = subprocess.check_output(command, env=os.environ | path, text=True)
+        return json.loads(output.splitlines()[-1])
+
+
+def methods(benchmark: Benchmark) -> Iterator[list[Any]]:
+    yield [
+        *("Method", "Version", "Training, images/s", "Ratio", "Of the ceiling", "GiB"),
+        *("Evaluation, images/s", "Ratio", "GiB"),
+    ]
+    compiled = ("l2p",) * benchmark.cuda if benchmark.compiled is None else benchmark.compiled
+    best = "bf16" if benchmark.has_bf16 else "fp32"
+    for method in benchmark.methods:
+        versions: dict[str, tuple[Any, ...]] = {"plain fp32": ("plain.measure", method)}
+        if method == "l2p":
+            versions = {"peer fp32": ("peer.measure", False)} if benchmark.peer.is_dir() else {}
+            if versions and benchmark.has_bf16:
+                versions["peer autocast"] = ("peer.measure", True)
+            versions["ours fp32"] = ("ours.measure", method, "fp32", False)
+        versions[f"ours {best}"] = ("ours.measure", method, best, False)
+        if method in compiled:
+            versions[f"ours {best}, compiled"] = ("ours.measure", method, best, True)
+        reference = None
+        for version, job in versions.items():
+            figures = benchmark.measure(*job)
+            reference = reference or (None if version.startswith("ours") else figures)
+            train, test = (
+                [
+                    f"{figures[phase]:.2f}",
+                    f"{figures[phase] / reference[phase]:.2f}" if reference else "no peer",
+                    f"{figures[f'{phase}_gib']:.2f}",
+                ]
+                for phase in ("train", "eval")
+            )
+            ceiling = ""
+            if "ceiling" in figures:
+                share = figures["train"] / figures["ceiling"]
+                ceiling = f"{share:.0%} of {figures['gflops']:,.0f} GFLOP/s"
+            yield [method, version, *train[:2], ceiling, train[2], *test]
+
+
+def reuse(benchmark: Benchmark) -> Iterator[list[Any]]:
+    yield ["Ten evaluations", "Without reuse, s", "With reuse, s", "Ratio"]
+    for method in ("l2p", "dualprompt"):
+        seconds = benchmark.measure("overheads.reuse", method, 256 if benchmark.cuda else 2)
+        without, with_reuse = seconds["without"], seconds["with"]
+        yield [method, f"{without:.1f}", f"{with_reuse:.1f}", f"{without / with_reuse:.2f}"]
+
+
+def projection(benchmark: Benchmark) -> Iterator[list[Any]]:
+    yield ["Share of a full CIFAR-100 task", "Projecting steps, %", "Updating the bases, %"]
+    for method in ("l2p-pgp", "dualprompt-pgp"):
+        shares = benchmark.measure("overheads.projection", method)
+        yield [method, f"{shares['steps']:.2f}", f"{shares['basis']:.2f}"]
+
+
+def growth(benchmark: Benchmark) -> Iterator[list[Any]]:
+    """On a small ViT, which does not hide the cost of the rest."""
+    yield ["ViT-Tiny, 64 pixels", "Tasks", "Images each", "Training, ms", "Evaluation, ms", "GiB"]
+    small = {"architecture": "vit_tiny_patch16_224", "image_size": 64}
+    for tasks, images in ((10, 64), (100, 64), (10, 640)):
+        figures = benchmark.measure("overheads.growth", "dualprompt-pgp", tasks, images, **small)
+        yield ["dualprompt-pgp", tasks, images, *(f"{value:.2f}" for value in figures.values())]
+
+
+def main(benchmark: Benchmark) -> None:
+    where = torch.cuda.get_device_name() if benchmark.cuda else f"{torch.get_num_threads()} threads"
+    print(f"{benchmark.architecture}, batch {benchmark.batch_size}, {where}")
+    for part in benchmark.parts:
+        print()
+        for number, cells in enumerate(globals()[part](benchmark)):
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+            if number == 0:
+                print("|---" * len(cells) + "|")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Benchmark))

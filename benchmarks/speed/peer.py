@@ -1,0 +1,32 @@
+"""Avalanche's `LearningToPrompt`, which needs timm 0.6.13 ahead of ours on the path."""
+
+import timm
+import torch
+from avalanche.logging import BaseLogger
+from avalanche.training.plugins.evaluation import default_evaluator
+from avalanche.training.supervised.l2p import LearningToPrompt
+from harness import Setup, throughput
+
+
+def measure(setup: Setup, autocast: bool) -> dict[str, float]:
+    class Peer(LearningToPrompt):
+        def forward(self) -> torch.Tensor:
+            with torch.autocast(setup.device, torch.bfloat16, enabled=autocast):
+                return super().forward().float()
+
+    if timm.__version__ != "0.6.13":
+        raise RuntimeError(f"The peer needs timm 0.6.13, and found {timm.__version__}")
+    evaluator = default_evaluator()
+    evaluator.loggers = [BaseLogger()]
+    strategy = Peer(
+        model_name=setup.architecture,
+        pretrained=False,
+        num_classes=100,
+        pool_size=10,
+        lr=0.001875,
+        train_mb_size=setup.batch_size,
+        eval_mb_size=setup.eval_batch_size,
+        device=setup.device,
+        evaluator=evaluator,
+    )
+    return throughput(strategy, setup, resize=True)
