@@ -73,13 +73,13 @@ def share_random_state() -> None:
 
 
 @contextmanager
-def own_random_state(device: torch.device) -> Iterator[None]:
-    """Draws that differ between the ranks, and leave the shared state in step."""
+def own_random_state(device: torch.device, step: int) -> Iterator[None]:
+    """Draws that differ between ranks and between steps, and leave the shared state as it is."""
     if world_size() == 1:
         yield
         return
-    seed = int(torch.randint(2**62, ())) + rank()
     with torch.random.fork_rng(devices=[]):
+        seed = int(torch.randint(2**62, ())) + step * world_size() + rank()
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from avl_prompts.experiments.compare import compare
 from avl_prompts.experiments.comparison import CompareSettings, runs_of
+from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.reports.formats import with_deviation
 from avl_prompts.reports.rows import deviation, mean
 
@@ -22,6 +23,10 @@ METHODS = (
     *("best", "single", "single-pgp", "contrastive"),
     *("dualprompt", "dualprompt-pgp", "l2p", "l2p-pgp"),
 )
+CONTROLS = {
+    "Frozen backbone, same head": "--prompts.layers --epochs 1",
+    "Adapted on the first task only": "--prompts.first-task-only True",
+}
 ABLATION = {
     "`best`": "",
     "No class statistics": "--statistics.enabled False",
@@ -30,8 +35,6 @@ ABLATION = {
     "Constant rate": "--prompts.schedule constant",
     "No temperature": "--prompts.temperature 1",
     "The papers' crops": "--min-crop-area 0.05",
-    "Frozen backbone, same head": "--prompts.layers --epochs 1",
-    "Adapted on the first task only": "--prompts.first-task-only True",
     "With the contrast": "--contrast.weight 0.5",
     "With projection": "--projection.threshold 0.5",
     "With projection on a random basis": "--projection.space random",
@@ -43,12 +46,14 @@ TRANSFER = {
     "20 tasks": "--tasks 20",
     "ViT-Small": "--backbone vit_small_patch16_224.augreg_in21k_ft_in1k",
 }
-Part = Literal["methods", "ablation", "transfer"]
+Part = Literal["methods", "controls", "ablation", "transfer"]
 PARTS: dict[str, dict[str, str]] = {
     "methods": {f"`{method}`": method for method in METHODS},
-    "ablation": {name: f"best --final-only {options}" for name, options in ABLATION.items()},
+    "controls": {name: f"best {options}" for name, options in CONTROLS.items()},
+    # It decides what `best` keeps, so it reads no test image.
+    "ablation": {name: f"best --validation {options}" for name, options in ABLATION.items()},
     "transfer": {
-        f"{name}, `{method}`": f"{method} --final-only {options}"
+        f"{name}, `{method}`": f"{method} {options}"
         for name, options in TRANSFER.items()
         for method in ("best", "dualprompt-pgp")
     },
@@ -62,29 +67,41 @@ class Protocol:
     data: str = "cifar100"
     """cifar100, or CIFAR-100 as class folders."""
     out: Path = Path("runs/small")
-    parts: tuple[Part, ...] = ("methods", "ablation", "transfer")
+    parts: tuple[Part, ...] = ("methods", "controls", "ablation", "transfer")
     seeds: tuple[int, ...] = (0, 1, 2)
-    """For the methods. The other parts take the first."""
+    """For the methods and the controls. The other parts take the first."""
+    curves: int = 1
+    """So many of a method's seeds are evaluated after each task, for forgetting and drift."""
+
+    def runs(self, part: Part, entry: str, extra: list[str]) -> list[RunSettings]:
+        runs = []
+        for index, seed in enumerate(self.seeds[: None if part in ("methods", "controls") else 1]):
+            arguments = [entry, "--data", self.data, "--out", str(self.out / part), "--resume"]
+            arguments += ["--preset", "small", "--seeds", str(seed), *extra]
+            if part != "methods" or index >= self.curves:
+                arguments[0] += " --final-only"
+            runs += runs_of(tyro.cli(CompareSettings, args=arguments))
+        return runs
 
 
 def main() -> None:
     protocol, extra = tyro.cli(Protocol, return_unknown_args=True)
     console = Console(markup=False, emoji=False, highlight=False, stderr=True)
+    failures = {}
     for part in protocol.parts:
-        seeds = protocol.seeds if part == "methods" else protocol.seeds[:1]
-        shared = ["--data", protocol.data, "--out", str(protocol.out / part), "--resume"]
-        shared += ["--preset", "small", "--seeds", *map(str, seeds), *extra]
         lines = ["| Run | Accuracy | Forgetting | Drift |", "|---|---|---|---|"]
         for name, entry in PARTS[part].items():
-            runs = runs_of(tyro.cli(CompareSettings, args=[entry, *shared]))
-            finished, failed = compare(runs, console)
-            cells = ["failed"] * 3
-            for column, key in enumerate(("average_accuracy", "forgetting", "feature_drift")):
-                if not failed:
-                    values = [getattr(results, key) for results in finished.values()]
-                    cells[column] = with_deviation(mean(values), deviation(values))
+            finished, failed = compare(protocol.runs(part, entry, extra), console)
+            failures |= failed
+            cells = []
+            for key in ("average_accuracy", "forgetting", "feature_drift"):
+                values = [v for run in finished.values() if (v := getattr(run, key)) is not None]
+                cell = with_deviation(mean(values), deviation(values)) if values else ""
+                cells.append("failed" if failed else cell)
             lines.append(f"| {name} | {' | '.join(cells)} |")
         print("\n".join(lines), end="\n\n", flush=True)
+    if failures:
+        raise SystemExit(f"{len(failures)} run(s) failed")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from helpers import Hooks, OwnModule, all_plugins, both_plugins, colour_benchmar
 from avl_prompts import (
     L2P,
     CLIPPrompt,
+    CropAndFlip,
     DualPrompt,
     GradientProjectionPlugin,
     PromptContrastPlugin,
@@ -38,7 +39,8 @@ def learn(case):
     benchmark = colour_benchmark(per_class=11, task_labels=case == "clip")
     # Adam would blow rounding up where a gradient is zero but for it.
     sizes = {"train_mb_size": 7, "eval_mb_size": 7, "optimizer": torch.optim.SGD, "lr": 0.05}
-    strategy = make(method, augment=None, **sizes, **options)
+    augment = CropAndFlip(min_area=1, flip=False) if case == "l2p" else None  # Both are off.
+    strategy = make(method, augment=augment, **sizes, **options)
     for experience in benchmark.train_stream:
         stream = split_online_stream([experience], 15, seed=0) if case == "online" else experience
         strategy.train(stream)
@@ -69,7 +71,7 @@ def record_batches(folder):
         options = {"train_epochs": 2, "plugins": [hooks], "evaluator": evaluator} | options
         experience = benchmark.train_stream[0]
         if name == "cropped":
-            experience.dataset = experience.dataset.subset([0] * 8)
+            experience.dataset = experience.dataset.subset([0] * 16)
         make(SinglePrompt, **options).train(experience)
         torch.save(torch.cat(seen), folder / f"{name}-{distributed.rank()}.pt")
         seen.clear()

@@ -52,7 +52,7 @@ def test_the_small_protocol_tabulates_its_parts(backbone_name, tmp_path, monkeyp
     options = ["--data", "digits", "--out", tmp_path, "--backbone", backbone_name, "--seeds", 0]
     smaller = ["--tasks", 2, "--image-size", 16, "--train-per-class", 2, "--test-per-class", 2]
     monkeypatch.setattr(ClassStatisticsPlugin.__init__, "__defaults__", (32,))
-    parts = ["--parts", "methods", "ablation"]
+    parts = ["--parts", "methods", "controls", "ablation"]
     run_script("benchmarks/small_protocol.py", monkeypatch, *parts, *options, *smaller)
     printed = capsys.readouterr().out
     for method in set(get_args(PromptMethod)) - {"clip", "clip-pgp", "zero-shot"}:

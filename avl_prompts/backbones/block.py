@@ -34,12 +34,23 @@ def run_block(block: Block, x: Tensor, prefix: Prefix | None, rows: slice) -> Te
     """The block's output for the tokens in `rows`, which attend to the prefix and all of `x`."""
     attn: Any = block.attn
     normed = block.norm1(x)
-    mixed = F.scaled_dot_product_attention(*attention_inputs(block, normed, prefix, rows))
+    mixed = _attend(*attention_inputs(block, normed, prefix, rows))
     mixed = attn.norm(mixed.transpose(1, 2).flatten(2))
     if (gate := getattr(attn, "gate", None)) is not None:
         mixed = mixed * gate(normed[:, rows]).sigmoid()
     x = x[:, rows] + block.ls1(attn.proj(mixed))
     return x + block.ls2(block.mlp(block.norm2(x)))
+
+
+def fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """On a CPU in bf16, torch's fused kernel is several times slower than two plain products."""
+    return device.type != "cpu" or dtype != torch.bfloat16
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if fuses_attention(q.device, q.dtype):
+        return F.scaled_dot_product_attention(q, k, v)
+    return (q * q.shape[-1] ** -0.5 @ k.contiguous().mT).softmax(dim=-1) @ v
 
 
 def _prepend(prefix: Tensor, tokens: Tensor) -> Tensor:

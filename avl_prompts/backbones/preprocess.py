@@ -44,7 +44,7 @@ class Preprocess(nn.Module):
         if x.dtype == torch.uint8:
             x = x.float()
             x = self._centre(x) if augment is None else augment(x, self.size)
-            x = (x - self.mean) / self.std
+            x = (x - self.mean).div_(self.std)
         return _resize(x, self.size).expand(-1, len(self.mean), -1, -1)
 
     def _centre(self, x: Tensor) -> Tensor:

@@ -35,6 +35,11 @@ class CropAndFlip:
     def boxes(self, x: Tensor) -> Tensor:
         """One row of (image index, left, top, right, bottom) per image."""
         count, _, height, width = x.shape
+        index = torch.arange(count, device=x.device, dtype=x.dtype)[:, None]
+        if self.min_area == 1:  # With nothing drawn, any number of processes shuffle alike.
+            return torch.cat(
+                [index, *(torch.full_like(index, edge) for edge in (0, 0, width, height))], dim=1
+            )
         area = x.new_empty(count, _ATTEMPTS).uniform_(self.min_area, 1) * (height * width)
         ratio = x.new_empty(count, _ATTEMPTS).uniform_(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
         w, h = (area * ratio).sqrt(), (area / ratio).sqrt()
@@ -42,7 +47,6 @@ class CropAndFlip:
         w = torch.where(fits, w.gather(1, first), width)
         h = torch.where(fits, h.gather(1, first), height)
         left, top = torch.rand_like(w) * (width - w), torch.rand_like(h) * (height - h)
-        index = torch.arange(count, device=x.device, dtype=x.dtype)[:, None]
         return torch.cat([index, left, top, left + w, top + h], dim=1)
 
 

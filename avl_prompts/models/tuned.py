@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from avl_prompts.backbones.block import fuses_attention
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.models.base import linear_head
@@ -29,6 +30,8 @@ class TunedViT(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.preprocess(x).float()
+        for block in self.vit.blocks:
+            block.attn.fused_attn = fuses_attention(x.device, self.dtype)
         with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return self.vit.forward_head(self.vit.forward_features(x), pre_logits=True).float()
 

@@ -202,7 +202,7 @@ class SharedRules(_Template):
     def _prepared(self, images: Tensor) -> Tensor:
         if not self.is_training or self.augment is None:
             return self.preprocess(images)
-        with distributed.own_random_state(self.device):
+        with distributed.own_random_state(self.device, self.clock.train_iterations):
             return self.preprocess(images, self.augment)
 
     def _loader_options(

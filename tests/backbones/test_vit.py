@@ -124,6 +124,18 @@ def test_bf16_weights_give_fp32_features_close_to_timm():
     assert_close(frozen(frozen.embed(x)), timm_features(vit, x), atol=0.1, rtol=0)
 
 
+@pytest.mark.parametrize("rows", [slice(None), slice(1)])
+def test_bf16_attention_and_its_gradient_agree_with_torchs_fused_kernel(rows):
+    block, x, prefix = tiny_vit().blocks[0], torch.randn(4, 9, 32), 3 * torch.randn(2, 2, 5, 16)
+    outcomes = []
+    for dtype in (torch.float64, torch.bfloat16):
+        own = prefix.clone().requires_grad_()
+        change = run_block(block.to(dtype), x.to(dtype), Prefix(*own), rows).float() - x[:, rows]
+        outcomes.append([change, *torch.autograd.grad(change.square().sum(), own)[0]])
+    for exact, rounded in zip(*outcomes, strict=True):
+        assert (rounded - exact).norm() < 0.03 * exact.norm()
+
+
 @pytest.mark.parametrize(
     ("options", "name"),
     [

@@ -47,6 +47,12 @@ def test_share_of_flipped_images(flip, share):
     assert flipped.float().mean().item() == pytest.approx(share, abs=0.05)
 
 
+def test_an_area_of_one_keeps_whole_images_and_draws_nothing():
+    x, state = coordinates(3, 6, 8), torch.get_rng_state()
+    assert_close(CropAndFlip(1, flip=False)(x, (6, 8)), x)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_shrinking_averages_fine_detail():
     stripes = (torch.arange(256.0) % 2).expand(4, 1, 256, 256)
     assert (CropAndFlip(0.5)(stripes, (8, 8)) - 0.5).abs().max() < 0.1

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from itertools import combinations
 
 import pytest
 import rank_jobs
@@ -42,7 +43,8 @@ def test_ranks_split_each_epoch_anew_and_refuse_what_would_diverge(tmp_path):
     for epoch in (0, 1):
         assert sorted(shares[0][epoch] + shares[1][epoch]) == list(range(16))
     assert set(shares[0][0]) != set(shares[0][1])
-    assert not torch.equal(*(torch.load(tmp_path / f"cropped-{rank}.pt") for rank in (0, 1)))
+    steps = [step for r in (0, 1) for step in torch.load(tmp_path / f"cropped-{r}.pt").chunk(2)]
+    assert not any(torch.equal(*pair) for pair in combinations(steps, 2))
 
 
 def test_the_job_ends_if_a_rank_dies():
