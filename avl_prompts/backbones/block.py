@@ -17,6 +17,9 @@ class Prefix(NamedTuple):
     keys: Tensor
     values: Tensor
 
+    def of(self, images: slice) -> "Prefix":
+        return Prefix(*(part[images] if part.ndim == 4 else part for part in self))
+
 
 def attention_inputs(
     block: Block, normed: Tensor, prefix: Prefix | None, rows: slice

@@ -1,4 +1,4 @@
-"""All of a ViT's blocks in a row, as they are or compiled."""
+"""All of a ViT's blocks in a row: at once, a few images at a time, or compiled."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -12,6 +12,7 @@ from avl_prompts.backbones.block import Prefix, run_block
 ALL = slice(None)
 # A strategy has up to six kinds of pass, and a process may run many strategies in turn.
 _GRAPHS = 128
+_NUMBERS_PER_THREAD = 350_000  # The tokens of two images in ViT-B/16.
 
 
 def run_stack(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
@@ -20,6 +21,22 @@ def run_stack(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) 
     for layer, block in enumerate(vit.blocks):
         x = run_block(block, x, prefixes.get(layer), rows if layer == last else ALL)
     return vit.norm(x)
+
+
+def run_in_parts(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+    """`run_stack`, on a CPU for a few images at a time.
+
+    Large tensors go back to the system when they are freed, and cost page faults in every step.
+    """
+    size = max(_NUMBERS_PER_THREAD * torch.get_num_threads() // x.shape[1:].numel(), 1)
+    if x.device.type != "cpu" or len(x) <= size:
+        return run_stack(vit, x, prefixes, rows)
+    outputs = []
+    for number, part in enumerate(x.split(size)):
+        images = slice(number * size, (number + 1) * size)
+        own = {layer: prefix.of(images) for layer, prefix in prefixes.items()}
+        outputs.append(run_stack(vit, part, own, rows))
+    return torch.cat(outputs)
 
 
 def run_compiled(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:

@@ -11,7 +11,7 @@ from avl_prompts.backbones.frozen import Frozen, probe_image
 from avl_prompts.backbones.loading import load_vit, name_of
 from avl_prompts.backbones.memo import BatchMemo
 from avl_prompts.backbones.preprocess import preprocess_for
-from avl_prompts.backbones.stack import ALL, run_compiled, run_stack
+from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
 
@@ -127,7 +127,7 @@ class FrozenViT(Frozen):
         return slice(start, None)
 
     def _run(self, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
-        run = run_compiled if len(x) in self.compiled_sizes else run_stack
+        run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
         return run(self.vit, x, prefixes, rows)
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from timm.models.vision_transformer import ParallelScalingBlock, ResPostBlock
 from torch import nn
 from torch.testing import assert_close
 
+from avl_prompts.backbones import stack
 from avl_prompts.backbones.block import Prefix, run_block
 from avl_prompts.backbones.vit import FrozenViT
 
@@ -122,6 +123,21 @@ def test_bf16_weights_give_fp32_features_close_to_timm():
     frozen = FrozenViT(vit, dtype=torch.bfloat16)
     assert {weight.dtype for weight in frozen.vit.buffers()} == {torch.bfloat16}
     assert_close(frozen(frozen.embed(x)), timm_features(vit, x), atol=0.1, rtol=0)
+
+
+def test_a_batch_in_parts_has_the_whole_batchs_features_and_gradients(monkeypatch):
+    frozen, x = FrozenViT(tiny_vit()), torch.randn(5, 3, 16, 16)
+    shared, own = torch.randn(2, 2, 3, 16), torch.randn(2, 5, 2, 3, 16)
+    leaves = [part.requires_grad_() for part in (torch.randn(5, 2, 32), shared, own)]
+    tokens, sizes, outcomes = frozen.embed(x), [], []
+    frozen.vit.norm.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    for images in (5, 2):
+        monkeypatch.setattr(stack, "_NUMBERS_PER_THREAD", images * (tokens.shape[1] + 2) * 32)
+        features = frozen(tokens, leaves[0], {0: Prefix(*shared), 2: Prefix(*own)})
+        outcomes.append([features, *torch.autograd.grad(features[:, 0].sum(), leaves)])
+    assert sizes == [5, 2, 2, 1]
+    assert_close(*outcomes)
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(1)])
