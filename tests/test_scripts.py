@@ -94,6 +94,7 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
     assert printed.count("| plain fp32 |") == 2
     assert printed.count("\n| dualprompt-pgp |") == 1 + 3
     assert "no peer" in printed
+    assert "| Extra passes |" in printed
 
 
 def test_the_task_free_script_logs_accuracy_along_the_stream(backbone_name, tmp_path, monkeypatch):

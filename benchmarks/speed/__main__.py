@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import tyro
@@ -19,7 +19,7 @@ import tyro
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 
 HERE = Path(__file__).parent
-Part = Literal["methods", "reuse", "projection", "growth"]
+Part = Literal["methods", "reuse", "projection", "contrast", "growth"]
 Method = Literal["l2p", "dualprompt", "single", "contrastive", "best", "clip"]
 
 
@@ -27,7 +27,7 @@ Method = Literal["l2p", "dualprompt", "single", "contrastive", "best", "clip"]
 class Benchmark:
     """Measure speed and memory on random weights."""
 
-    parts: tuple[Part, ...] = ("methods", "reuse", "projection", "growth")
+    parts: tuple[Part, ...] = get_args(Part)
     methods: tuple[Method, ...] = ("l2p", "dualprompt", "single", "contrastive", "best", "clip")
     compiled: tuple[Method, ...] | None = None
     """The methods that are measured with compile=True as well. Unset: l2p on CUDA."""
@@ -115,6 +115,13 @@ def projection(benchmark: Benchmark) -> Iterator[list[Any]]:
     for method in ("l2p-pgp", "dualprompt-pgp"):
         shares = benchmark.measure("overheads.projection", method)
         yield [method, f"{shares['steps']:.2f}", f"{shares['basis']:.2f}"]
+
+
+def contrast(benchmark: Benchmark) -> Iterator[list[Any]]:
+    yield ["Plain step, ms", "With the contrast, ms", "Forward pass, ms", "Extra passes"]
+    seconds = benchmark.measure("overheads.contrast", steps=20 if benchmark.cuda else 1)
+    extra = (seconds["contrastive"] - seconds["single"]) / seconds["forward"]
+    yield [*(f"{1000 * value:.0f}" for value in seconds.values()), f"{extra:.2f}"]
 
 
 def growth(benchmark: Benchmark) -> Iterator[list[Any]]:

@@ -1,8 +1,9 @@
-"""What query reuse saves, what projection costs, and whether cost grows with the stream."""
+"""What query reuse saves, what the plugins cost, and whether cost grows with the stream."""
 
 from collections import Counter
 from typing import Any
 
+import torch
 from harness import Setup, Stopwatch, now, peak_gib, stream
 from ours import build
 
@@ -68,6 +69,31 @@ def projection(setup: Setup, method: str) -> dict[str, float]:
         "steps": 100 * full_steps * plugin.seconds["steps"] / steps / total,
         "basis": 100 * plugin.seconds["basis"] * _SAMPLES / samples / total,
     }
+
+
+def contrast(setup: Setup) -> dict[str, float]:
+    """Seconds of a step without and with it, and of a forward pass: the best of three turns."""
+    images = (setup.warm_steps + setup.steps) * setup.batch_size
+    tasks, rounds = stream(5, images, 2).train_stream, []
+    watch = Stopwatch(setup.warm_steps)
+    strategies = {method: build(setup, method) for method in ("single", "contrastive")}
+    for experience in tasks[:2]:  # From the third task on, the contrast has both of its terms.
+        experience.dataset = experience.dataset.subset([0, images - 1])
+        strategies["contrastive"].train(experience)
+    for strategy in strategies.values():
+        strategy.plugins.insert(0, watch)
+    for experience in tasks[2:]:
+        seconds = {}
+        for method, strategy in strategies.items():
+            strategy.train(experience)
+            seconds[method] = watch.seconds
+        x = torch.rand(setup.batch_size, 3, setup.image_size, setup.image_size, device=setup.device)
+        start = now(setup.device)
+        for _ in range(setup.steps):
+            with torch.no_grad():
+                strategies["single"].model.features(x)
+        rounds.append(seconds | {"forward": now(setup.device) - start})
+    return {name: min(turn[name] for turn in rounds) / setup.steps for name in rounds[0]}
 
 
 def growth(setup: Setup, method: str, tasks: int, images: int) -> dict[str, float]:
