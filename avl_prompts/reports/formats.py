@@ -63,16 +63,17 @@ def latex(protocol: Protocol) -> str:
         return " & ".join(map(escaped, cells)) + r" \\"
 
     lines = [
-        r"% Needs \usepackage{booktabs}",
+        r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{escaped(f'{protocol.caption}. {_notes(protocol)}')}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(_HEADER) - 1)}}}",
         r"\toprule",
         line(_HEADER),
         r"\midrule",
         *(line(_cells(row)) for row in rows_of(protocol)),
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
