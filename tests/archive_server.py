@@ -75,4 +75,7 @@ def cifar_download(monkeypatch, serve):
     monkeypatch.setattr(CIFAR100, "train_list", [["train", md5(files["train"])]])
     monkeypatch.setattr(CIFAR100, "test_list", [["test", md5(files["test"])]])
     monkeypatch.setitem(CIFAR100.meta, "md5", md5(files["meta"]))
-    return serve("cifar100", buffer.getvalue())
+    state = serve("cifar100", buffer.getvalue())
+    monkeypatch.setattr(CIFAR100, "url", ARCHIVES["cifar100"].url)  # For Avalanche's own loader.
+    monkeypatch.setattr(CIFAR100, "tgz_md5", ARCHIVES["cifar100"].md5)
+    return state

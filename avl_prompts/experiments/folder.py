@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +62,9 @@ class RunFiles:
                 path.unlink()
             elif path.stat().st_size > sizes[path.name]:
                 os.truncate(path, sizes[path.name])
+        # TensorBoard reads files in the order of their names, which count whole seconds.
+        if any(name.split(".")[3] == str(int(time.time())) for name in sizes):
+            time.sleep(1)
 
 
 class OutputFolder:

@@ -1,5 +1,7 @@
 """A timm ViT with all of its weights trainable, for the baselines."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -31,7 +33,8 @@ class TunedViT(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.preprocess(x).float()
         for block in self.vit.blocks:
-            block.attn.fused_attn = fuses_attention(x.device, self.dtype)
+            attention: Any = block.attn
+            attention.fused_attn = fuses_attention(x.device, self.dtype)
         with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return self.vit.forward_head(self.vit.forward_features(x), pre_logits=True).float()
 

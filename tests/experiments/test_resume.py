@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 from avl_prompts.cli import main
+from avl_prompts.experiments.board import Board
 from avl_prompts.experiments.folder import OutputFolder
 from avl_prompts.experiments.methods import PromptMethod
 from avl_prompts.storage.checkpoint import read_checkpoint
@@ -96,6 +97,17 @@ def test_a_comparison_resumes_and_its_baselines_start_again(command, tmp_path):
     assert "Resuming after" in log.read_text()
     for method in ("replay", "single"):
         assert_same_run(*(tmp_path / out / method / "seed0" for out in ("whole", "run")))
+
+
+def test_a_resumed_runs_events_sort_after_those_of_the_same_second(tmp_path, monkeypatch):
+    files, clock = OutputFolder(tmp_path).main, [1700000000.2]
+    monkeypatch.setattr("time.time", lambda: clock[0])
+    monkeypatch.setattr("time.sleep", lambda seconds: clock.insert(0, clock[0] + seconds))
+    files.tensorboard.mkdir()
+    (earlier := files.tensorboard / "events.out.tfevents.1700000000.~last-host.9.0").touch()
+    files.rewind_events(files.event_sizes())
+    Board(files.tensorboard).writer.close()
+    assert files.events()[:-1] == [earlier]
 
 
 def test_a_killed_replacement_keeps_the_old_run_and_can_be_finished(command, tmp_path):
