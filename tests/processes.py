@@ -59,6 +59,7 @@ def command_until(arguments, log, moment=None, count=0, how=signal.SIGKILL):
             tick()
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     if moment == "step":
         register_optimizer_step_post_hook(tick)
     elif moment == "save":

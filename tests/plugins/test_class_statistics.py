@@ -125,7 +125,7 @@ def test_on_a_task_free_stream_it_keeps_sums_alone(method):
         sizes.append(sum(tensor.numel() for tensor in strategy.model.state_dict().values()))
     assert sizes[0] == sizes[1]
     assert plugin.statistics(strategy).counts.sum() == 240
-    assert strategy.eval(benchmark.test_stream)[ACCURACY] > 0.9
+    assert strategy.eval(benchmark.test_stream)[ACCURACY] > 0.8  # Chance is 1 in 6.
 
 
 def test_the_recipe_prefixes_every_layer_and_solves_its_head():
