@@ -43,9 +43,11 @@ class DualPromptModel(PromptModel):
     ) -> None:
         super().__init__(backbone, num_classes)
         check_counts(
-            general_length=general_length, expert_length=expert_length, num_experts=num_experts
+            general_length=general_length,
+            expert_length=expert_length,
+            num_experts=num_experts,
+            key_images=key_images,
         )
-        check_counts(key_images=key_images)
         check_non_negative(key_loss_weight=key_loss_weight)
         if shared := sorted(set(general_layers) & set(expert_layers)):
             raise ValueError(f"Layers {shared} are in both general_layers and expert_layers")

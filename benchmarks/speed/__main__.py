@@ -28,7 +28,7 @@ class Benchmark:
     """Measure speed and memory on random weights."""
 
     parts: tuple[Part, ...] = get_args(Part)
-    methods: tuple[Method, ...] = ("l2p", "dualprompt", "single", "contrastive", "best", "clip")
+    methods: tuple[Method, ...] = get_args(Method)
     compiled: tuple[Method, ...] | None = None
     """The methods that are measured with compile=True as well. Unset: l2p on CUDA."""
     architecture: str = "vit_base_patch16_224"

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
+from avalanche.logging import BaseLogger
+from avalanche.training.plugins.evaluation import default_evaluator
 from torch.utils.data import Dataset
 from torchvision import transforms
 
@@ -59,6 +61,20 @@ def stream(
     return nc_benchmark(*sets, tasks, task_labels=False, shuffle=False)
 
 
+def skim(strategy: Any, experiences: Any) -> None:
+    """Train on two images of each, to reach a later task quickly."""
+    for experience in experiences:
+        experience.dataset = experience.dataset.subset([0, len(experience.dataset) - 1])
+        strategy.train(experience)
+
+
+def quiet_default_evaluator() -> Any:
+    """Avalanche's default metrics, with nothing printed."""
+    evaluator = default_evaluator()
+    evaluator.loggers = [BaseLogger()]
+    return evaluator
+
+
 def now(device: Any) -> float:
     if torch.device(device).type == "cuda":
         torch.cuda.synchronize()
@@ -96,9 +112,7 @@ def throughput(
     images = (setup.warm_steps + setup.steps) * setup.batch_size
     tested = setup.eval_batch_size * (max(setup.steps // 4, 1))
     benchmark = stream(earlier_tasks + 1, images, tested, setup.image_size if resize else None)
-    for experience in benchmark.train_stream[:earlier_tasks]:
-        experience.dataset = experience.dataset.subset([0, len(experience.dataset) - 1])
-        strategy.train(experience)
+    skim(strategy, benchmark.train_stream[:earlier_tasks])
     watch = Stopwatch(setup.warm_steps)
     strategy.plugins.insert(0, watch)
     strategy.train(benchmark.train_stream[earlier_tasks], num_workers=setup.workers)

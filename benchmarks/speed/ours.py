@@ -14,7 +14,6 @@ from avl_prompts import (
     BestPrompt,
     CLIPPrompt,
     DualPrompt,
-    GradientProjectionPlugin,
     PromptContrastPlugin,
     SinglePrompt,
 )
@@ -36,8 +35,6 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
     else:
         options["backbone"] = timm.create_model(setup.architecture, img_size=setup.image_size)
         options["num_classes"] = classes
-    if method.endswith("-pgp"):
-        options.setdefault("plugins", [GradientProjectionPlugin()])
     if method == "contrastive":
         options["plugins"] = [PromptContrastPlugin()]
     return STRATEGIES[method.removesuffix("-pgp")](
@@ -60,9 +57,7 @@ def measure(setup: Setup, method: str, precision: str, compile: bool) -> dict[st
 
 def _step_flops(strategy: Any) -> float:
     """Per image, as torch counts them over a step on two. CLIP's texts are left out."""
-    strategy.plugins[:] = [
-        p for p in strategy.plugins if type(p).__name__ == "PromptContrastPlugin"
-    ]
+    strategy.plugins[:] = [p for p in strategy.plugins if isinstance(p, PromptContrastPlugin)]
     strategy.mbatch = [torch.rand(2, 3, 32, 32, device=strategy.device), None]
     model = strategy.model.train()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

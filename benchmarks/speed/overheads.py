@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 import torch
-from harness import Setup, Stopwatch, now, peak_gib, stream
+from harness import Setup, Stopwatch, now, peak_gib, skim, stream
 from ours import build
 
 from avl_prompts import GradientProjectionPlugin
@@ -59,8 +59,7 @@ def projection(setup: Setup, method: str) -> dict[str, float]:
     plugin, watch = _TimedProjection(num_samples=samples), Stopwatch(setup.warm_steps)
     strategy = build(setup, method, plugins=[watch, plugin])
     first, second = stream(2, images, 2).train_stream
-    first.dataset = first.dataset.subset([0, images - 1])
-    strategy.train(first)
+    skim(strategy, [first])
     plugin.seconds.clear()
     strategy.train(second, num_workers=setup.workers)
     full_steps = strategy.default_epochs * _TASK_IMAGES / setup.batch_size
@@ -77,9 +76,7 @@ def contrast(setup: Setup) -> dict[str, float]:
     tasks, rounds = stream(5, images, 2).train_stream, []
     watch = Stopwatch(setup.warm_steps)
     strategies = {method: build(setup, method) for method in ("single", "contrastive")}
-    for experience in tasks[:2]:  # From the third task on, the contrast has both of its terms.
-        experience.dataset = experience.dataset.subset([0, images - 1])
-        strategies["contrastive"].train(experience)
+    skim(strategies["contrastive"], tasks[:2])  # From the third task on, it has both terms.
     for strategy in strategies.values():
         strategy.plugins.insert(0, watch)
     for experience in tasks[2:]:
@@ -101,9 +98,7 @@ def growth(setup: Setup, method: str, tasks: int, images: int) -> dict[str, floa
     benchmark = stream(tasks, images, images)
     plugins = [GradientProjectionPlugin(num_samples=setup.batch_size)]
     strategy = build(setup, method, classes=2 * tasks, plugins=plugins)
-    for experience in benchmark.train_stream[:-3]:
-        experience.dataset = experience.dataset.subset([0, images - 1])
-        strategy.train(experience)
+    skim(strategy, benchmark.train_stream[:-3])
     start = now(setup.device)
     strategy.train(benchmark.train_stream[-3:], num_workers=setup.workers)
     trained = now(setup.device)

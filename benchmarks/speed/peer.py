@@ -2,10 +2,8 @@
 
 import timm
 import torch
-from avalanche.logging import BaseLogger
-from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.supervised.l2p import LearningToPrompt
-from harness import Setup, throughput
+from harness import Setup, quiet_default_evaluator, throughput
 
 
 def measure(setup: Setup, autocast: bool) -> dict[str, float]:
@@ -16,8 +14,6 @@ def measure(setup: Setup, autocast: bool) -> dict[str, float]:
 
     if timm.__version__ != "0.6.13":
         raise RuntimeError(f"The peer needs timm 0.6.13, and found {timm.__version__}")
-    evaluator = default_evaluator()
-    evaluator.loggers = [BaseLogger()]
     strategy = Peer(
         model_name=setup.architecture,
         pretrained=False,
@@ -27,6 +23,6 @@ def measure(setup: Setup, autocast: bool) -> dict[str, float]:
         train_mb_size=setup.batch_size,
         eval_mb_size=setup.eval_batch_size,
         device=setup.device,
-        evaluator=evaluator,
+        evaluator=quiet_default_evaluator(),
     )
     return throughput(strategy, setup, resize=True)

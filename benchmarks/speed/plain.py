@@ -11,10 +11,8 @@ import open_clip
 import timm
 import torch
 import torch.nn.functional as F
-from avalanche.logging import BaseLogger
 from avalanche.training import Naive
-from avalanche.training.plugins.evaluation import default_evaluator
-from harness import Setup, throughput
+from harness import Setup, quiet_default_evaluator, throughput
 from torch import Tensor, nn
 
 
@@ -77,14 +75,12 @@ class PromptedCLIP(nn.Module):
 
 def measure(setup: Setup, method: str) -> dict[str, float]:
     model = PromptedCLIP() if method == "clip" else Prefixed(setup, method)
-    evaluator = default_evaluator()
-    evaluator.loggers = [BaseLogger()]
     strategy = Naive(
         model=model,
         optimizer=torch.optim.Adam(model.parameters()),
         train_mb_size=setup.batch_size,
         eval_mb_size=setup.eval_batch_size,
         device=setup.device,
-        evaluator=evaluator,
+        evaluator=quiet_default_evaluator(),
     )
     return throughput(strategy, setup, resize=True)
