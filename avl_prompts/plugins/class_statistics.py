@@ -1,20 +1,19 @@
 """Predict with a head that is solved from class statistics, as an Avalanche plugin."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
-from torch import Tensor
 
 from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import image_batches
 from avl_prompts.distributed import shard_of
 from avl_prompts.models.statistics import ClassStatistics, attach, attached
-from avl_prompts.plugins.stages import random_order, sharded_batches
-from avl_prompts.probing import HeadInput, evaluating, find_head, run_with, stop_at_head
+from avl_prompts.plugins.features import Version, current_version, feature_batches, has_moved
+from avl_prompts.plugins.stages import random_order
+from avl_prompts.probing import HeadInput, evaluating, find_head
 
 
 class ClassStatisticsPlugin(SupervisedPlugin):
@@ -47,7 +46,7 @@ class ClassStatisticsPlugin(SupervisedPlugin):
         self.drift_samples = drift_samples
         self.head = head
         self.seed = seed
-        self._before: dict[str, Tensor] = {}
+        self._before: Version = {}
         self._training = False
 
     @property
@@ -85,11 +84,7 @@ class ClassStatisticsPlugin(SupervisedPlugin):
         if self.statistics(strategy) is None:
             self._shape(strategy)  # A head that does not fit fails before training.
         elif self.correct_drift:
-            self._before = {
-                name: parameter.detach().clone()
-                for name, parameter in strategy.model.named_parameters()
-                if parameter.requires_grad and not name.startswith(f"{self.head}.")
-            }
+            self._before = current_version(strategy.model, self.head)
 
     def after_training_exp(self, strategy: Any, num_workers: int = 0, **kwargs: Any) -> None:
         before, self._before = self._before, {}
@@ -97,9 +92,9 @@ class ClassStatisticsPlugin(SupervisedPlugin):
             statistics = ClassStatistics(*self._shape(strategy), self.size, self.seed)
             statistics.active = False
             attach(find_head(strategy.model, self.head), statistics.to(strategy.device))
-        now, order = dict(strategy.model.named_parameters()), random_order(strategy)
-        read = partial(self._features, strategy, num_workers)
-        if not all(torch.equal(value, now[name]) for name, value in before.items()):
+        order = random_order(strategy)
+        read = partial(feature_batches, strategy, self.head, num_workers)
+        if has_moved(strategy.model, before):
             sample, order = order[: self.drift_samples], order[self.drift_samples :]
             labels, new, old = map(torch.cat, zip(*read(sample, {}, before), strict=True))
             statistics.follow_drift(old, new)
@@ -108,17 +103,6 @@ class ClassStatisticsPlugin(SupervisedPlugin):
             statistics.add(features, labels)
         if not statistics.sums.isfinite().all():
             raise FloatingPointError("The features for the class statistics are not finite")
-
-    def _features(
-        self, strategy: Any, workers: int, indices: list[int], *versions: dict[str, Tensor]
-    ) -> Iterator[list[Tensor]]:
-        """Per minibatch, its labels and its features under each version of the parameters."""
-        model, dataset = strategy.model, strategy.experience.dataset.subset(indices)
-        for x, labels, shard in sharded_batches(strategy, dataset, workers) if indices else ():
-            with evaluating(model):
-                passes = (partial(run_with, model, own, partial(model, x)) for own in versions)
-                features = [stop_at_head(model, self.head, run).float() for run in passes]
-            yield [shard.gather(rows) for rows in (labels, *features)]
 
     def _shape(self, strategy: Any) -> tuple[int, int]:
         """The width of the features, and the number of classes."""
