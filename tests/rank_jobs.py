@@ -11,6 +11,7 @@ from helpers import Hooks, OwnModule, all_plugins, both_plugins, colour_benchmar
 
 from avl_prompts import (
     L2P,
+    BestPrompt,
     CLIPPrompt,
     CropAndFlip,
     DualPrompt,
@@ -26,6 +27,7 @@ CASES = {
     "l2p": lambda: (L2P, {"plugins": all_plugins(), "diversify": True}),
     "dualprompt": lambda: (DualPrompt, {"plugins": all_plugins(), "num_experts": 1}),
     "clip": lambda: (CLIPPrompt, {"plugins": all_plugins(), "scenario": "task"}),
+    "best": lambda: (BestPrompt, {"plugins": all_plugins(), "drift_limit": 1e-3}),
     "infonce": lambda: (SinglePrompt, {"plugins": [PromptContrastPlugin(loss="infonce")]}),
     "afc": lambda: (SinglePrompt, {"plugins": [PromptContrastPlugin(loss="afc")]}),
     "online": lambda: (SinglePrompt, {"plugins": all_plugins(consolidate_every=4)}),

@@ -165,6 +165,8 @@ def _method_keywords(settings: RunSettings) -> dict[str, Any]:
         keywords["lengths"] = keywords["lengths"][0]
     if strategy is BestPrompt:
         keywords["class_statistics"] = settings.solves_head
+        if keywords["drift_limit"] == "off" or settings.streams:
+            keywords["drift_limit"] = None
     return keywords
 
 

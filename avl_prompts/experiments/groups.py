@@ -42,6 +42,12 @@ class PromptSettings:
     """Single prompt: the learning rate within each task."""
     first_task_only: bool | None = None
     """Single prompt: freeze it after the first task."""
+    drift_limit: float | Literal["off"] | None = None
+    """best: how far a task may move the features, as a share of their variance. Unset: 0.05."""
+
+    def __post_init__(self) -> None:
+        if self.drift_limit != "off":
+            check_positive(drift_limit=self.drift_limit)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ RESTRICTED: dict[str, tuple[frozenset[str], str]] = {
     "prompts.expert_layers": (DUALPROMPT, "no experts"),
     "prompts.expert_length": (DUALPROMPT, "no experts"),
     "prompts.key_images": (DUALPROMPT, "no experts"),
+    "prompts.drift_limit": (BEST, "no drift limit"),
     "prompts": (SINGLE | BEST, "no single prefix"),
     "statistics": (METHODS - BASELINES, "no class statistics"),
     "baseline.mem_size": (WITH_BUFFER, "no buffer"),

@@ -120,6 +120,8 @@ class Options:
             raise ValueError(
                 "--consolidate-every and --recent-batches are for online and task-free runs"
             )
+        if self.streams and self.prompts.drift_limit not in (None, "off"):
+            raise ValueError(f"--scenario {self.scenario} has no tasks for --prompts.drift-limit")
         if self.scenario != "task-free" and (self.epochs or 0) % 1:
             raise ValueError(f"epochs must be a whole number of at least 1, got {self.epochs}")
         if self.scenario == "online" and self.epochs not in (None, 1):

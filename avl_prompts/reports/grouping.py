@@ -86,15 +86,20 @@ def _check_same_images(runs: Mapping[Path, Results]) -> None:
 
 
 def _own(run: Results) -> dict[str, Any]:
-    return {name: value for name, value in flatten(run.settings).items() if name not in _UNSEEN}
+    settings = flatten(run.settings)
+    if settings["method"] == "best" and settings["scenario"] in ("class", "task"):
+        settings.setdefault("prompts.drift_limit", "off")
+    return {name: value for name, value in settings.items() if name not in _UNSEEN}
 
 
 def _label(own: dict[str, Any], everyone: list[dict[str, Any]], usual: dict[str, Any]) -> str:
     """The method, with whatever sets it apart from the caption and from its namesakes."""
     namesakes = [other for other in everyone if other["method"] == own["method"]]
     if own["method"] == "best":  # What makes it another method is always named.
-        usual = usual | {"prompts.class_statistics": True}
+        usual = usual | {"prompts.class_statistics": True, "prompts.first_task_only": False}
         usual |= dict.fromkeys(("projection.threshold", "contrast.weight"))
+        if own.get("prompts.drift_limit") == "off":
+            usual["prompts.drift_limit"] = None
     else:
         usual = usual | {"statistics.enabled": False, "baseline.masked_loss": False}
     shown = [

@@ -5,6 +5,7 @@ from typing import Unpack
 
 from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
+from avl_prompts.plugins.drift_limit import DriftLimit
 from avl_prompts.strategies.schedule import Schedule
 from avl_prompts.strategies.single import SinglePrompt
 from avl_prompts.strategies.template import TemplateOptions
@@ -13,8 +14,12 @@ from avl_prompts.strategies.template import TemplateOptions
 class BestPrompt(SinglePrompt):
     """One prefix in every layer, and a head that is solved from drift-corrected class statistics.
 
-    It keeps no images and takes one pass per image. `SinglePrompt` describes the keywords.
-    `class_statistics` adds a default `ClassStatisticsPlugin`, unless `plugins` holds one.
+    It keeps no images and takes one pass per image. `SinglePrompt` describes the other keywords.
+
+    Args:
+        class_statistics: Add a default `ClassStatisticsPlugin`, unless `plugins` holds one.
+        drift_limit: How far each task after the first may move the features, as their mean squared
+            move over their variance. None is no limit, and an online stream has none.
     """
 
     default_epochs = 5
@@ -30,6 +35,7 @@ class BestPrompt(SinglePrompt):
         schedule: Schedule = "cosine",
         first_task_only: bool = False,
         class_statistics: bool = True,
+        drift_limit: float | None = 0.05,
         lr: float = 0.02,
         train_mb_size: int = 24,
         **options: Unpack[TemplateOptions],
@@ -38,6 +44,8 @@ class BestPrompt(SinglePrompt):
         plugins = options["plugins"] = list(options.get("plugins") or ())
         if class_statistics and not any(isinstance(p, ClassStatisticsPlugin) for p in plugins):
             plugins.append(ClassStatisticsPlugin())
+        if drift_limit is not None:
+            plugins.insert(0, DriftLimit(drift_limit))
         super().__init__(
             num_classes=num_classes,
             layers=layers,

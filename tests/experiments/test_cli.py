@@ -194,6 +194,9 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--contrast.weight", "1"], "has no contrast"),
         (["--contrast.weight", "nan"], "weight must be a finite number"),
         (["--prompts.top-k", "1"], "has no pool"),
+        (["--prompts.drift-limit", "0.1"], "has no drift limit"),
+        (["--prompts.drift-limit", "0"], "drift_limit must be"),
+        (["--scenario", "online", "--prompts.drift-limit", "0.1"], "online has no tasks"),
         (["--prompts.lenghts", "1"], "--prompts.lenghts"),
         (["--prompts.layers", "0", "1"], "one length each"),
         (["--baseline.mem-size", "9"], "has no buffer"),
@@ -214,6 +217,21 @@ def test_bad_input_is_explained_and_writes_nothing(run, out, capsys, options, me
     assert stop.value.code
     assert message in f"{stop.value.code} {capsys.readouterr().err}"
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ([], 0.05),
+        (["--prompts.drift-limit", "0.3"], 0.3),
+        (["--prompts.drift-limit", "off"], None),
+        (["--scenario", "online"], None),
+    ],
+)
+def test_the_recorded_drift_limit_is_the_one_that_acted(run, out, options, limit):
+    assert run("best", *options)["settings"]["prompts"]["drift_limit"] == limit
+    events = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert ("Drift_Limit/Kept" in events.Tags()["scalars"]) == (limit is not None)
 
 
 def test_zero_shot_refuses_training_settings(run, capsys):

@@ -64,9 +64,28 @@ def test_other_settings_get_other_rows_and_other_streams_other_tables(tmp_path):
 
 def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
     write_run(tmp_path / "a", "single", 50.0, statistics={"enabled": True, "size": 9})
-    write_run(tmp_path / "b", "best", 50.0, statistics={"enabled": True}, contrast={"weight": 1})
+    parts = {"statistics": {"enabled": True}, "prompts": {"drift_limit": 0.05}}
+    write_run(tmp_path / "b", "best", 50.0, contrast={"weight": 1}, **parts)
     labels = [row["method"] for row in report(tmp_path)]
     assert labels == ["best (contrast.weight=1)", "single (statistics.enabled=True)"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "label"),
+    [
+        ({"prompts": {"drift_limit": 0.05}}, "best"),
+        ({"prompts": {"drift_limit": None}}, "best (prompts.drift_limit=off)"),
+        ({"prompts": {}}, "best (prompts.drift_limit=off)"),
+        ({"prompts": {"drift_limit": None}, "scenario": "online"}, "best"),
+        (
+            {"prompts": {"drift_limit": 0.05, "first_task_only": True}},
+            "best (prompts.first_task_only=True)",
+        ),
+    ],
+)
+def test_a_removed_part_is_named_too(tmp_path, settings, label):
+    write_run(tmp_path / "a", "best", 50.0, **settings)
+    assert [row["method"] for row in report(tmp_path)] == [label]
 
 
 @pytest.mark.parametrize(
