@@ -14,7 +14,7 @@ from avl_prompts.models.base import grown
 from avl_prompts.optimizers import add_parameters
 from avl_prompts.plugins.projector import ContrastHeads
 from avl_prompts.plugins.spaces import list_prompts
-from avl_prompts.plugins.stages import StagedPlugin
+from avl_prompts.plugins.stages import StagedPlugin, log
 from avl_prompts.probing import HeadInput, evaluating, find_head, run_with, stop_at_head
 
 LOSSES: dict[str, Callable[[int], nn.Module]] = {
@@ -167,7 +167,7 @@ class PromptContrastPlugin(StagedPlugin):
     def consolidate(self, strategy: Any, workers: int) -> None:
         if self._steps:
             for name, mean in zip(_TERMS, (self._sums / self._steps).tolist(), strict=False):
-                self.log(strategy, name, mean)
+                log(self, strategy, name, mean)
             if self.heads is not None:
                 self.heads.freeze_projector()
         if isinstance(self.loss, losses.Distillation):

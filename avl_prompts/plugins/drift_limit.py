@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
-from avalanche.evaluation.metric_results import MetricValue
 
 from avl_prompts.checks import check_positive
 from avl_prompts.data.experiences import is_online
 from avl_prompts.plugins.features import Version, current_version, feature_batches, has_moved
-from avl_prompts.plugins.stages import random_order
+from avl_prompts.plugins.stages import log, random_order
 
 _SAMPLES = 128
 _MARGIN = 0.95  # Each try aims a little under the limit, so that few are needed.
@@ -56,9 +55,8 @@ class DriftLimit(SupervisedPlugin):
             for name, start in before.items():
                 parameter = strategy.model.get_parameter(name)
                 parameter.copy_(start.lerp(parameter, share))
-        for name, value in {"Drift_Limit/Move": move, "Drift_Limit/Kept": kept}.items():
-            step = strategy.clock.train_iterations
-            strategy.evaluator.publish_metric_value(MetricValue(self, name, value, step))
+        log(self, strategy, "Drift_Limit/Move", move)
+        log(self, strategy, "Drift_Limit/Kept", kept)
 
 
 def _move(strategy: Any, before: Version, workers: int) -> float:

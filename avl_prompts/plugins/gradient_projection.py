@@ -13,7 +13,7 @@ from avl_prompts.distributed import shard_of
 from avl_prompts.models.base import grown
 from avl_prompts.plugins.protection import Protected, Protection
 from avl_prompts.plugins.spaces import GramSums, list_prompts
-from avl_prompts.plugins.stages import StagedPlugin, random_order, sharded_batches
+from avl_prompts.plugins.stages import StagedPlugin, log, random_order, sharded_batches
 from avl_prompts.plugins.subspace import Subspace, stacked, summed
 
 _COMBINE = {"stacked": stacked, "summed": summed, "random": stacked}
@@ -131,8 +131,8 @@ class GradientProjectionPlugin(StagedPlugin):
             kind = self._sums.spaces[space].kind
             threshold = self.pool_key_threshold if kind == "pool_keys" else self.threshold
             energy = subspace.extend(gram, threshold)
-            self.log(strategy, f"Projection_Rank/{space}", sum(subspace.ranks) / len(gram))
-            self.log(strategy, f"Projection_Energy/{space}", energy.mean().item())
+            log(self, strategy, f"Projection_Rank/{space}", sum(subspace.ranks) / len(gram))
+            log(self, strategy, f"Projection_Energy/{space}", energy.mean().item())
         self._sums, self._starts, self._protection = GramSums({}), {}, Protection([])
 
     def _open_stage(self, strategy: Any, saved_starts: dict[str, Tensor]) -> None:

@@ -72,16 +72,18 @@ class StagedPlugin(SupervisedPlugin):
         if not is_online(strategy.experience):
             self._end_stage(strategy, **kwargs)
 
-    def log(self, strategy: Any, name: str, value: float) -> None:
-        step = strategy.clock.train_iterations
-        if is_online(strategy.experience):
-            step += 1  # The clock is the last plugin to hear of the step that just ended.
-        strategy.evaluator.publish_metric_value(MetricValue(self, name, value, step))
-
     def _end_stage(self, strategy: Any, num_workers: int = 0, **kwargs: Any) -> None:
         self.consolidate(strategy, num_workers)
         self.consolidations += 1
         self.stage_updates = 0
+
+
+def log(plugin: Any, strategy: Any, name: str, value: float) -> None:
+    """Publish a value at the end of a stage."""
+    step = strategy.clock.train_iterations
+    if is_online(strategy.experience):
+        step += 1  # The clock is the last plugin to hear of the step that just ended.
+    strategy.evaluator.publish_metric_value(MetricValue(plugin, name, value, step))
 
 
 def random_order(strategy: Any) -> list[int]:
