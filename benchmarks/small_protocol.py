@@ -8,7 +8,7 @@ Finished runs are kept, and others resume. Options that this script does not kno
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import tyro
 from rich.console import Console
@@ -23,6 +23,7 @@ METHODS = (
     *("best", "single", "single-pgp", "contrastive"),
     *("dualprompt", "dualprompt-pgp", "l2p", "l2p-pgp"),
 )
+CLIP_METHODS = ("zero-shot", "clip", "clip-pgp")
 CONTROLS = {
     "Frozen backbone, same head": "--prompts.layers --epochs 1",
     "Adapted on the first task only": "--prompts.first-task-only True",
@@ -33,9 +34,10 @@ ABLATION = {
     "No drift correction": "--statistics.correct-drift False",
     "No drift limit": "--prompts.drift-limit off",
     "The single prompt's prefix": "--prompts.layers 0 1 2 3 4 --prompts.lengths 5 5 20 20 20",
-    "Constant rate": "--prompts.schedule constant",
     "No temperature": "--prompts.temperature 1",
     "The papers' crops": "--min-crop-area 0.05",
+    "Half the learning rate": "--lr 0.01",
+    "With a cosine schedule": "--prompts.schedule cosine",
     "With the contrast": "--contrast.weight 0.5",
     "With a stronger contrast": "--contrast.weight 2 --contrast.previous-weight 2",
     "With projection": "--projection.threshold 0.5",
@@ -49,9 +51,11 @@ TRANSFER = {
     "20 tasks": "--tasks 20",
     "ViT-Small": "--backbone vit_small_patch16_224.augreg_in21k_ft_in1k",
 }
-Part = Literal["methods", "controls", "ablation", "transfer"]
+Part = Literal["methods", "clip", "controls", "ablation", "transfer"]
 PARTS: dict[str, dict[str, str]] = {
     "methods": {f"`{method}`": method for method in METHODS},
+    # They need another backbone, so their figures are not comparable with the others'.
+    "clip": {f"`{method}`": method for method in CLIP_METHODS},
     "controls": {name: f"best {options}" for name, options in CONTROLS.items()},
     # It decides what `best` keeps, so it reads no test image.
     "ablation": {name: f"best --validation {options}" for name, options in ABLATION.items()},
@@ -70,18 +74,18 @@ class Protocol:
     data: str = "cifar100"
     """cifar100, or CIFAR-100 as class folders."""
     out: Path = Path("runs/small")
-    parts: tuple[Part, ...] = ("methods", "controls", "ablation", "transfer")
+    parts: tuple[Part, ...] = get_args(Part)
     seeds: tuple[int, ...] = (0, 1, 2)
-    """For the methods and the controls. The other parts take the first."""
+    """The ablation and the transfer take only the first."""
     curves: int = 1
     """So many of a method's seeds are evaluated after each task, for forgetting and drift."""
 
     def runs(self, part: Part, entry: str, extra: list[str]) -> list[RunSettings]:
         runs = []
-        for index, seed in enumerate(self.seeds[: None if part in ("methods", "controls") else 1]):
+        for index, seed in enumerate(self.seeds[: 1 if part in ("ablation", "transfer") else None]):
             arguments = [entry, "--data", self.data, "--out", str(self.out / part), "--resume"]
             arguments += ["--preset", "small", "--seeds", str(seed), *extra]
-            if part != "methods" or index >= self.curves:
+            if part not in ("methods", "clip") or index >= self.curves:
                 arguments[0] += " --final-only"
             runs += runs_of(tyro.cli(CompareSettings, args=arguments))
         return runs

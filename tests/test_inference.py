@@ -96,15 +96,17 @@ def test_a_format_1_checkpoint_still_predicts_and_learns():
     assert (strategy.model.experts_used, plugins[1].consolidations) == (3, 3)
 
 
-def test_a_checkpoint_of_the_recipe_without_a_drift_limit_goes_on_without_one():
+def test_a_checkpoint_of_the_recipe_goes_on_with_its_own_limit_and_schedule():
     (vit, stored), folder = stored_backbone(), FORMAT_1.with_name("format-1-best")
     images, logits = stored["images"], load_file(folder / "reference.safetensors")["logits"]
     assert_close(load_model(folder, backbone=vit)(images)[:, :4], logits[:, :4], atol=1e-4, rtol=0)
 
     options = {"backbone": vit, "plugins": [ClassStatisticsPlugin(16)]}
     with pytest.raises(ValueError, match=r"DriftLimit\.limit was None and is now 0\.05"):
-        make(BestPrompt, **options).load(folder)
-    strategy = make(BestPrompt, drift_limit=None, **options)
+        make(BestPrompt, schedule="cosine", **options).load(folder)
+    with pytest.raises(ValueError, match=r"TaskSchedule\.cosine was True and is now None"):
+        make(BestPrompt, drift_limit=None, **options).load(folder)
+    strategy = make(BestPrompt, drift_limit=None, schedule="cosine", **options)
     strategy.load(folder)
     assert_close(strategy.model(images), logits, atol=1e-4, rtol=0)
     strategy.train(colour_benchmark().train_stream[2])

@@ -48,15 +48,19 @@ def test_the_comparison_script_logs_every_method_with_avalanches_evaluator(
         assert 100 * points[-1].value == pytest.approx(float(shown[:-1]), abs=0.051)
 
 
-def test_the_small_protocol_tabulates_its_parts(backbone_name, tmp_path, monkeypatch, capsys):
-    options = ["--data", "digits", "--out", tmp_path, "--backbone", backbone_name, "--seeds", 0]
+def test_the_small_protocol_tabulates_its_parts(
+    backbone_name, clip_name, tmp_path, monkeypatch, capsys
+):
+    options = ["--data", "digits", "--out", tmp_path, "--seeds", 0]
     smaller = ["--tasks", 2, "--image-size", 16, "--train-per-class", 2, "--test-per-class", 2]
     monkeypatch.setattr(ClassStatisticsPlugin.__init__, "__defaults__", (32,))
-    parts = ["--parts", "methods", "controls", "ablation"]
-    run_script("benchmarks/small_protocol.py", monkeypatch, *parts, *options, *smaller)
+    for backbone, *parts in (backbone_name, "methods", "controls", "ablation"), (clip_name, "clip"):
+        chosen = ["--parts", *parts, "--backbone", backbone]
+        run_script("benchmarks/small_protocol.py", monkeypatch, *chosen, *options, *smaller)
     printed = capsys.readouterr().out
-    for method in set(get_args(PromptMethod)) - {"clip", "clip-pgp", "zero-shot"}:
-        results = json.loads((tmp_path / f"methods/{method}/seed0/results.json").read_text())
+    for method in get_args(PromptMethod):
+        (path,) = tmp_path.glob(f"*/{method}/seed0/results.json")
+        results = json.loads(path.read_text())
         assert f"| `{method}` | {results['average_accuracy']:.2f} |" in printed
     assert "| Frozen backbone" in printed
 

@@ -32,7 +32,7 @@ class BestPrompt(SinglePrompt):
         layers: Sequence[int] | None = None,
         lengths: int | Sequence[int] = 10,
         temperature: float = 2.0,
-        schedule: Schedule = "cosine",
+        schedule: Schedule = "constant",
         first_task_only: bool = False,
         class_statistics: bool = True,
         drift_limit: float | None = 0.05,

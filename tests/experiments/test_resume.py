@@ -20,7 +20,7 @@ from avl_prompts.storage.files import sole_writer
 STREAM = "--scenario task-free --epochs 4 --save-every 5 --consolidate-every 4"
 RUNS = [
     *(method for method in get_args(PromptMethod) if method not in ("best", "zero-shot")),
-    "best --statistics.size 32 --prompts.drift-limit 0.001",
+    "best --statistics.size 32 --prompts.drift-limit 0.001 --prompts.schedule cosine",
     f"best --statistics.size 32 --projection.threshold 0.6 --contrast.weight 1 {STREAM}",
     "l2p-pgp --scenario online --consolidate-every 3",
     "clip-pgp --scenario task --clip.context-per task",

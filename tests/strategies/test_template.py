@@ -5,7 +5,7 @@ from avalanche.training.plugins import ReplayPlugin
 from helpers import Hooks, colour_benchmark, images_of, make, tiny_vit
 from torch.testing import assert_close
 
-from avl_prompts import L2P, DualPrompt, SinglePrompt
+from avl_prompts import L2P, BestPrompt, DualPrompt, SinglePrompt
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,17 @@ def test_defaults_are_the_papers(method, expected):
     strategy = method(backbone=tiny_vit(), num_classes=2)
     lr = strategy.optimizer.param_groups[0]["lr"]
     assert (lr, strategy.train_mb_size, strategy.train_epochs) == expected
+
+
+@pytest.mark.parametrize("method", [SinglePrompt, BestPrompt])
+@pytest.mark.parametrize(
+    ("options", "scales"), [({}, [1, 1, 1]), ({"schedule": "cosine"}, [1, 0.75, 0.25])]
+)
+def test_the_rate_is_constant_unless_a_cosine_is_asked_for(method, options, scales):
+    strategy, rates = make(method, lr=0.01, **options), []
+    strategy.optimizer.register_step_pre_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"]))
+    strategy.train(colour_benchmark(per_class=12).train_stream[:2])
+    assert rates == pytest.approx([0.01 * scale for scale in scales] * 2)
 
 
 @pytest.mark.parametrize("replay", [False, True])
