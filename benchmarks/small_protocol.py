@@ -37,6 +37,7 @@ ABLATION = {
     "No temperature": "--prompts.temperature 1",
     "The papers' crops": "--min-crop-area 0.05",
     "Half the learning rate": "--lr 0.01",
+    "Twice the learning rate": "--lr 0.04",
     "With a cosine schedule": "--prompts.schedule cosine",
     "With the contrast": "--contrast.weight 0.5",
     "With a stronger contrast": "--contrast.weight 2 --contrast.previous-weight 2",
