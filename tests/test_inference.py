@@ -5,23 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, both_plugins, colour_benchmark, colour_images, make, tiny_vit
-from safetensors.torch import load_file
-from timm.models.vision_transformer import VisionTransformer
+from helpers import METHODS, colour_benchmark, colour_images, make, tiny_vit
 from torch.testing import assert_close
 from torchvision.transforms.functional import to_pil_image
 
 from avl_prompts import (
-    BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
-    DualPrompt,
     SinglePrompt,
     load_model,
 )
 from avl_prompts.cli import main
-
-FORMAT_1 = Path(__file__).parent / "stored/format-1"
 
 
 @pytest.mark.parametrize("solved", [False, True])
@@ -71,43 +65,3 @@ def test_predict_labels_files_and_names_those_it_cannot_read(backbone_name, tmp_
     assert all(row["class"] == Path(row["image"]).parent.name.replace("=", "'=") for row in rows)
     with pytest.raises(SystemExit, match="holds no checkpoint"):
         main(["predict", str(tmp_path / "data"), str(tmp_path / "data")])
-
-
-def stored_backbone():
-    """The stored files must never be made again: they stand for what users have saved."""
-    stored = load_file(FORMAT_1 / "reference.safetensors")
-    vit = VisionTransformer(16, 8, num_classes=0, embed_dim=8, depth=2, num_heads=2, mlp_ratio=1)
-    vit.load_state_dict({k[4:]: v for k, v in stored.items() if k.startswith("vit.")})
-    return vit, stored
-
-
-def test_a_format_1_checkpoint_still_predicts_and_learns():
-    vit, stored = stored_backbone()
-    model = load_model(FORMAT_1, backbone=vit)
-    assert_close(model(stored["images"]), stored["logits"], atol=1e-4, rtol=0)
-
-    plugins = [*both_plugins(), ClassStatisticsPlugin(16)]
-    layers = {"general_layers": [0], "expert_layers": [1], "num_experts": 1}
-    strategy = make(DualPrompt, backbone=vit, plugins=plugins, **layers)
-    strategy.load(FORMAT_1)
-    benchmark = colour_benchmark()
-    strategy.train(benchmark.train_stream[2])
-    assert "Average_Forgetting/eval_phase/test_stream" in strategy.eval(benchmark.test_stream)
-    assert (strategy.model.experts_used, plugins[1].consolidations) == (3, 3)
-
-
-def test_a_checkpoint_of_the_recipe_goes_on_with_its_own_limit_and_schedule():
-    (vit, stored), folder = stored_backbone(), FORMAT_1.with_name("format-1-best")
-    images, logits = stored["images"], load_file(folder / "reference.safetensors")["logits"]
-    assert_close(load_model(folder, backbone=vit)(images)[:, :4], logits[:, :4], atol=1e-4, rtol=0)
-
-    options = {"backbone": vit, "plugins": [ClassStatisticsPlugin(16)]}
-    with pytest.raises(ValueError, match=r"DriftLimit\.limit was None and is now 0\.05"):
-        make(BestPrompt, schedule="cosine", **options).load(folder)
-    with pytest.raises(ValueError, match=r"TaskSchedule\.cosine was True and is now None"):
-        make(BestPrompt, drift_limit=None, **options).load(folder)
-    strategy = make(BestPrompt, drift_limit=None, schedule="cosine", **options)
-    strategy.load(folder)
-    assert_close(strategy.model(images), logits, atol=1e-4, rtol=0)
-    strategy.train(colour_benchmark().train_stream[2])
-    assert strategy.model.head.statistics.counts.tolist() == [8] * 6

@@ -1,0 +1,118 @@
+"""What users stored with a release opens and goes on. The stored files must never be made again."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import both_plugins, colour_benchmark, make
+from safetensors.torch import load_file
+from stored_cases import (
+    PROGRAMS,
+    RUNS,
+    STORED,
+    command,
+    parts,
+    stored_clip,
+    stored_vit,
+    write_backbones,
+    write_images,
+)
+from torch.testing import assert_close
+
+from avl_prompts import BestPrompt, ClassStatisticsPlugin, DualPrompt, load_model
+from avl_prompts.cli import main
+
+CLOSE = {"atol": 1e-4, "rtol": 0}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_program_goes_on_as_the_release_would_have(program, tmp_path):
+    folder = STORED / "format-1-programs" / program
+    stored = load_file(folder / "reference.safetensors")
+    model = load_model(folder, backbone=stored_clip() if "clip" in program else stored_vit())
+    seen = model.seen
+    assert_close(model(stored["images"])[:, seen], stored["logits"][:, seen], **CLOSE)
+
+    for source in (folder, tmp_path):  # And again, once this release has saved it.
+        strategy = PROGRAMS[program]()
+        strategy.load(source)
+        strategy.save(tmp_path)
+        assert_close(strategy.model(stored["images"]), stored["logits"], **CLOSE)
+        strategy.train(parts(program)[2])
+        assert_close(strategy.model(stored["images"]), stored["next_logits"], **CLOSE)
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    write_backbones(folder)
+    write_images(folder)
+    return folder
+
+
+@pytest.fixture
+def stored_run(inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(inputs)
+    return lambda run, state, out=tmp_path / "run": shutil.copytree(
+        STORED / "format-1-runs" / run / state, out
+    )
+
+
+def results_in(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_stopped_run_resumes_with_its_own_command(run, stored_run, capsys):
+    folder = stored_run(run, "stopped")
+    main([*command(run, str(folder)), "--resume"])
+    assert "Resuming after" in "".join(capsys.readouterr())
+    released, now = results_in(STORED / "format-1-runs" / run / "finished"), results_in(folder)
+    assert now["feature_drift"] == pytest.approx(released["feature_drift"], rel=1e-3, abs=1e-5)
+    if run != "task-free":  # There the release's head favoured the classes with more images.
+        assert now["accuracy_matrix"] == released["accuracy_matrix"]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_finished_run_is_kept_and_reported(run, stored_run, capsys):
+    folder = stored_run(run, "finished")
+    before = results_in(folder)
+    main([*command(run, str(folder)), "--resume"])
+    assert "has already finished" in " ".join("".join(capsys.readouterr()).split())
+    assert results_in(folder) == before
+    main(["report", str(folder)])
+    assert f"{before['average_accuracy']:.2f}" in capsys.readouterr().out
+
+
+def test_a_checkpoint_with_all_plugins_still_predicts_and_learns():
+    folder, vit = STORED / "format-1", stored_vit()
+    stored = load_file(folder / "reference.safetensors")
+    assert_close(load_model(folder, backbone=vit)(stored["images"]), stored["logits"], **CLOSE)
+
+    plugins = [*both_plugins(), ClassStatisticsPlugin(16)]
+    layers = {"general_layers": [0], "expert_layers": [1], "num_experts": 1}
+    strategy = make(DualPrompt, backbone=vit, plugins=plugins, **layers)
+    strategy.load(folder)
+    benchmark = colour_benchmark()
+    strategy.train(benchmark.train_stream[2])
+    assert "Average_Forgetting/eval_phase/test_stream" in strategy.eval(benchmark.test_stream)
+    assert (strategy.model.experts_used, plugins[1].consolidations) == (3, 3)
+
+
+def test_a_checkpoint_of_the_recipe_goes_on_with_its_own_limit_and_schedule():
+    folder, vit = STORED / "format-1-best", stored_vit()
+    images = load_file(STORED / "format-1/reference.safetensors")["images"]
+    logits = load_file(folder / "reference.safetensors")["logits"]
+    assert_close(load_model(folder, backbone=vit)(images)[:, :4], logits[:, :4], **CLOSE)
+
+    options = {"backbone": vit, "plugins": [ClassStatisticsPlugin(16)]}
+    with pytest.raises(ValueError, match=r"DriftLimit\.limit was None and is now 0\.05"):
+        make(BestPrompt, schedule="cosine", **options).load(folder)
+    with pytest.raises(ValueError, match=r"TaskSchedule\.cosine was True and is now None"):
+        make(BestPrompt, drift_limit=None, **options).load(folder)
+    strategy = make(BestPrompt, drift_limit=None, schedule="cosine", **options)
+    strategy.load(folder)
+    assert_close(strategy.model(images), logits, **CLOSE)
+    strategy.train(colour_benchmark().train_stream[2])
+    assert torch.equal(strategy.model.head.statistics.counts, torch.full((6,), 8))
