@@ -16,7 +16,8 @@ from avl_prompts.models.clip import CLIPModel
 from avl_prompts.models.dualprompt import DualPromptModel
 from avl_prompts.models.l2p import L2PModel
 from avl_prompts.models.single import SinglePromptModel
-from avl_prompts.models.statistics import attached
+from avl_prompts.models.solved_head import SolvedHead
+from avl_prompts.models.statistics import ClassStatistics
 from avl_prompts.storage.checkpoint import read_checkpoint
 
 _MODELS: dict[str, Any] = {
@@ -43,7 +44,7 @@ class Classifier(nn.Module):
         self.register_buffer("seen", seen)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).masked_fill(~self.seen, -torch.inf)
+        return self.model.head(self.features(x)).masked_fill(~self.seen, -torch.inf)
 
     def features(self, x: Tensor) -> Tensor:
         return self.model.features(x)
@@ -87,8 +88,8 @@ def load_model(
     side = extra.get("image_side") or round(max(settings["image_size"]) / settings["test_crop"])
     classifier = Classifier(model, state["classes"]["seen"], names, side)
     classifier.requires_grad_(False).to(device).eval()
-    if (statistics := attached(model.head)) is not None:
-        statistics.solve()
+    if isinstance(model.head, SolvedHead) and not model.head.statistics.is_empty:
+        model.head.statistics.solve()
     return classifier
 
 
@@ -100,4 +101,9 @@ def _build(state: dict[str, Any], backbone: str | nn.Module, dtype: torch.dtype)
     height, width = settings["image_size"]
     size = height if height == width else None  # Only a square can have been asked for.
     frozen = FrozenViT(backbone, image_size=size, dtype=dtype, test_crop=settings["test_crop"])
-    return _MODELS[settings["model"]](frozen, *head, **settings["prompts"])
+    model = _MODELS[settings["model"]](frozen, *head, **settings["prompts"])
+    if any(name.startswith("head.trained.") for name in state["weights"]):
+        features = len(state["weights"].get("head.statistics.gram", ()))
+        statistics = ClassStatistics(model.head.in_features, state["num_classes"], features)
+        model.head = SolvedHead(model.head, statistics)
+    return model

@@ -24,41 +24,103 @@ def add_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
     groups[0]["params"].extend(p for p in parameters if p.requires_grad and id(p) not in known)
 
 
-def optimizer_state(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> list[Any]:
-    """Each group's rate, and its parameters' state by name.
+class OptimizerState:
+    """Saves and loads an optimizer's rates, and the state of each of its parameters.
 
-    Their order is kept: it is the order in which the gradient's norm is summed.
+    The model's and our plugins' parameters go by name. Any others are the user's, and go with
+    their values by their place in their group. A plugin may add those only once training has
+    begun, so what was loaded for them waits until `claim` finds them.
     """
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    return [
-        {
-            "lr": float(group["lr"]),
-            "state": [
-                [names[id(p)], optimizer.state.get(p, {})]
-                for p in group["params"]
-                if id(p) in names
-            ],
+
+    def __init__(self) -> None:
+        self.waiting: dict[int, dict[str, Any]] = {}
+
+    def collect(self, optimizer: Optimizer, named: Mapping[str, Tensor]) -> list[Any]:
+        """The order is kept: it is the order in which the gradient's norm is summed."""
+        names = {id(parameter): name for name, parameter in named.items()}
+        groups = {
+            number: {
+                "lr": float(group["lr"]),
+                "state": [
+                    [names[id(p)], optimizer.state.get(p, {})]
+                    for p in group["params"]
+                    if id(p) in names
+                ],
+                "others": [[p, optimizer.state.get(p, {})] for p in others],
+            }
+            for number, (group, others) in enumerate(
+                zip(optimizer.param_groups, unnamed(optimizer, named), strict=True)
+            )
         }
-        for group in optimizer.param_groups
-    ]
+        for number, saved in self.waiting.items():
+            groups[number] = groups.get(number, saved) | {"others": saved["others"]}
+        return list(groups.values())
+
+    def load(
+        self,
+        optimizer: Optimizer,
+        named: Mapping[str, Tensor],
+        others: list[list[Tensor]],
+        groups: list[Any],
+        with_rates: bool,
+    ) -> None:
+        """`others` is `unnamed` from before the model and the plugins were loaded."""
+        if any(saved["state"] for saved in groups[len(optimizer.param_groups) :]):
+            raise ValueError(
+                f"The checkpoint's optimizer has {len(groups)} parameter groups, and this one "
+                f"has {len(optimizer.param_groups)}"
+            )
+        states: dict[Tensor, dict[str, Any]] = {}
+        for group, own, saved in zip(optimizer.param_groups, others, groups, strict=False):
+            group["params"] = [*(named[name] for name, _ in saved["state"]), *own]
+            group["lr"] = saved["lr"] if with_rates else group["lr"]
+            states |= {named[name]: state for name, state in saved["state"]}
+        optimizer.state.clear()
+        _set_states(optimizer, states)
+        self.waiting = {
+            number: saved | {"state": [], "set_rate": with_rates and number >= len(others)}
+            for number, saved in enumerate(groups)
+            if saved["others"] or number >= len(others)
+        }
+        self.claim(optimizer, named)
+
+    def claim(self, optimizer: Optimizer, named: Mapping[str, Tensor]) -> None:
+        for number, others in enumerate(unnamed(optimizer, named)):
+            if not others or (saved := self.waiting.pop(number, None)) is None:
+                continue
+            if saved["set_rate"]:
+                optimizer.param_groups[number]["lr"] = saved["lr"]
+            if saved["others"]:  # Format 1 has none.
+                values, states = zip(*saved["others"], strict=True)
+                if [p.shape for p in others] != [value.shape for value in values]:
+                    raise ValueError(
+                        f"The parameters added to the optimizer's group {number} differ in number "
+                        "or shape from the checkpoint's"
+                    )
+                for parameter, value in zip(others, values, strict=True):
+                    parameter.data.copy_(value)
+                _set_states(optimizer, dict(zip(others, states, strict=True)))
+
+    def reset(self, optimizer: Optimizer) -> None:
+        optimizer.state.clear()
+        for saved in self.waiting.values():
+            saved["others"] = [[value, {}] for value, _ in saved["others"]]
 
 
-def load_optimizer_state(
-    optimizer: Optimizer, parameters: Mapping[str, Tensor], groups: list[Any], with_rates: bool
-) -> None:
+def unnamed(optimizer: Optimizer, named: Mapping[str, Tensor]) -> list[list[Tensor]]:
+    """Each group's parameters that are not among `named`."""
+    known = set(map(id, named.values()))
+    return [[p for p in group["params"] if id(p) not in known] for group in optimizer.param_groups]
+
+
+def _set_states(optimizer: Optimizer, states: Mapping[Tensor, dict[str, Any]]) -> None:
     """New rows of a parameter that has grown start with empty state."""
-    states = []
-    for group, saved in zip(optimizer.param_groups, groups, strict=True):
-        group["params"] = [parameters[name] for name, _ in saved["state"]]
-        group["lr"] = saved["lr"] if with_rates else group["lr"]
-        states += [
-            {key: _padded(value, parameters[name]) for key, value in state.items()}
-            for name, state in saved["state"]
-        ]
-    optimizer.state.clear()
-    # torch moves the state to the devices and types that its steps expect.
-    state = {index: state for index, state in enumerate(states) if state}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    whole = optimizer.state_dict()
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for index, parameter in enumerate(parameters):
+        if state := states.get(parameter):
+            whole["state"][index] = {k: _padded(value, parameter) for k, value in state.items()}
+    optimizer.load_state_dict(whole)  # It moves them to the devices and types that steps expect.
 
 
 def _padded(value: Any, parameter: Tensor) -> Any:

@@ -1,21 +1,24 @@
 """Look into a model without changing it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from avl_prompts.learning import learning
+from avl_prompts.models.solved_head import SolvedHead
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Afterwards each submodule has its own mode back."""
+    """Predictions in evaluation mode, without gradients. Each submodule then has its mode back."""
     training = {module for module in model.modules() if module.training}
     if training:
         model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), learning(None):
             yield
     finally:
         if training:
@@ -47,11 +50,10 @@ class HeadInput:
     def __init__(self, model: nn.Module, name: str) -> None:
         self._name = name
         self._calls: list[tuple[Any, ...]] = []
-        head = find_head(model, name)
-        self._hook = head.register_forward_pre_hook(lambda _, inputs: self._calls.append(inputs))
+        self._hooks = _before_head(model, name, lambda _, inputs: self._calls.append(inputs))
 
     def close(self) -> None:
-        self._hook.remove()
+        self._hooks.close()
 
     def take(self) -> Tensor:
         self.close()
@@ -75,6 +77,14 @@ def find_head(model: nn.Module, name: str) -> nn.Module:
         ) from None
 
 
+def _before_head(model: nn.Module, name: str, hook: Callable[..., None]) -> ExitStack:
+    """A training step goes past a solved head, to the trained one inside it."""
+    head, hooks = find_head(model, name), ExitStack()
+    for module in (head, head.trained) if isinstance(head, SolvedHead) else (head,):
+        hooks.enter_context(module.register_forward_pre_hook(hook))
+    return hooks
+
+
 class _HeadReached(Exception):
     pass
 
@@ -86,7 +96,7 @@ def stop_at_head(model: nn.Module, name: str, run: Callable[[], Any]) -> Tensor:
         raise _HeadReached(inputs[0])
 
     try:
-        with find_head(model, name).register_forward_pre_hook(stop):
+        with _before_head(model, name, stop):
             run()
     except _HeadReached as reached:
         return reached.args[0]

@@ -91,8 +91,8 @@ def feature_figures(setting, data, probe):
 
 def usage_figure(setting, data, test_stream):
     usage = {}
-    for method in (L2P, DualPrompt):
-        strategy, _ = train(setting, data, method, setting.tasks, probe=None)
+    for method, options in ((L2P, {}), (DualPrompt, DualPrompt.PAPER)):
+        strategy, _ = train(setting, data, method, setting.tasks, probe=None, **options)
         usage[method.__name__] = analyses.prompt_usage(strategy, test_stream)
     print(analyses.task_identification(strategy, test_stream))
     return figures.usage_figure(usage)

@@ -35,6 +35,7 @@ ABLATION = {
     "No drift limit": "--prompts.drift-limit off",
     "The single prompt's prefix": "--prompts.layers 0 1 2 3 4 --prompts.lengths 5 5 20 20 20",
     "No temperature": "--prompts.temperature 1",
+    "With flips": "--flip True",
     "The papers' crops": "--min-crop-area 0.05",
     "Half the learning rate": "--lr 0.01",
     "Twice the learning rate": "--lr 0.04",
@@ -44,8 +45,7 @@ ABLATION = {
     "With projection": "--projection.threshold 0.5",
     "With stronger projection": "--projection.threshold 0.9",
     "With projection on a random basis": "--projection.space random",
-    "With the paper's projection": "--projection.space summed --projection.protect-values False "
-    "--projection.project-step False",
+    "With the paper's projection": "--projection.space summed --projection.project-step False",
 }
 TRANSFER = {
     "Shuffled classes": "--class-order-seed 0",

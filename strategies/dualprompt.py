@@ -1,6 +1,6 @@
 """DualPrompt on Split-CIFAR-100.
 
-Unlike the authors' code, every test image picks its own expert.
+Unlike the authors' code, every test image picks its own expert, and the keys are solved.
 
     python strategies/dualprompt.py --help
 """

@@ -22,6 +22,7 @@ from torch.testing import assert_close
 
 from avl_prompts import BestPrompt, ClassStatisticsPlugin, DualPrompt, load_model
 from avl_prompts.cli import main
+from avl_prompts.storage.checkpoint import read_checkpoint
 
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
@@ -116,3 +117,26 @@ def test_a_checkpoint_of_the_recipe_goes_on_with_its_own_limit_and_schedule():
     assert_close(strategy.model(images), logits, **CLOSE)
     strategy.train(colour_benchmark().train_stream[2])
     assert torch.equal(strategy.model.head.statistics.counts, torch.full((6,), 8))
+
+
+def test_a_new_run_in_an_earlier_runs_folder_has_todays_defaults(stored_run):
+    folder = stored_run("dualprompt-pgp", "finished")
+    arguments = command("dualprompt-pgp", str(folder))
+    with pytest.raises(SystemExit, match="keys was 'learned' and is now 'solved'"):
+        main([*arguments, "--resume", "--prompts.keys", "solved"])
+    main([*arguments, "--resume", "--overwrite", "--seed", "1"])
+    settings = results_in(folder)["settings"]
+    assert (settings["prompts"]["keys"], settings["projection"]["protect_values"]) == (
+        "solved",
+        False,
+    )
+
+
+def test_each_plugin_keeps_its_own_interval(stored_run, tmp_path):
+    main(command("task-free", str(tmp_path)))
+    saved = read_checkpoint(tmp_path)["settings"]
+    plugins = ("GradientProjectionPlugin", "PromptContrastPlugin")
+    assert [saved[plugin]["consolidate_every"] for plugin in plugins] == [300, 100]
+    settings = results_in(tmp_path)["settings"]
+    assert [settings[g]["consolidate_every"] for g in ("projection", "contrast")] == [300, 100]
+    assert settings["flip"] is False

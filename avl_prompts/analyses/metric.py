@@ -140,6 +140,9 @@ class AnalysisMetric(PluginMetric):
             usage = selection.prompt_usage(strategy, self.test_stream)
             yield "Prompt_Usage", figures.usage_figure({"Prompt usage": usage})
         if isinstance(strategy.model, DualPromptModel):
-            found = selection.task_identification(strategy, self.test_stream)
+            try:
+                found = selection.task_identification(strategy, self.test_stream)
+            except selection.UnknownTasks:
+                return
             yield "Task_Identification_Accuracy", found.task_accuracy
             yield "Oracle_Prompt_Accuracy", found.oracle_accuracy

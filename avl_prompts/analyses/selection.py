@@ -1,5 +1,6 @@
 """Which prompts the test images pick, and what picking the wrong expert costs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avl_prompts.data.experiences import ordered_loader
+from avl_prompts.data.experiences import item_labels, ordered_loader
 from avl_prompts.models.dualprompt import DualPromptModel
 from avl_prompts.models.l2p import L2PModel
+from avl_prompts.strategies.classes import Origin, origin_of
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,15 @@ class TaskIdentification:
     """Fractions, each a mean over the tasks. Both accuracies are class-incremental."""
 
     task_accuracy: float
-    """How often an image picks the expert that learned its class."""
+    """How often an image picks the expert that learned its task."""
     accuracy: float
     """With the expert that each image picks."""
     oracle_accuracy: float
-    """With the expert that learned its class."""
+    """With the expert that learned its task."""
+
+
+class UnknownTasks(ValueError):
+    """The stream does not say which expert is right for any of its images."""
 
 
 def selects_prompts(model: Any) -> bool:
@@ -46,29 +52,63 @@ def prompt_usage(strategy: Any, stream: Iterable[Any]) -> Tensor:
 
 @torch.no_grad()
 def task_identification(strategy: Any, stream: Iterable[Any]) -> TaskIdentification:
-    """DualPrompt's choice of expert, on those images of the stream whose class it has learned."""
+    """DualPrompt's choice of expert, on those images of the stream whose task it has learned."""
     model = strategy.model
     if not isinstance(model, DualPromptModel):
         raise ValueError(f"{type(strategy).__name__} has no expert per task: DualPrompt does")
-    teachers, seen = strategy.classes.teachers(), strategy.classes.evaluation_mask(None)
+    stream, seen = list(stream), strategy.classes.evaluation_mask(None)
+    strategy.classes.check_evaluation(stream)
 
     def predictions(x: Tensor, experts: Tensor) -> Tensor:
         return model.head(model.features(x, experts)).masked_fill(~seen, -torch.inf).argmax(dim=1)
 
-    def hits(x: Tensor, y: Tensor) -> Tensor:
+    def hits(x: Tensor, y: Tensor, teachers: Tensor) -> Tensor:
         picked, right = model.selection(x).long().argmax(dim=1), teachers[y]
         found = [picked == right, predictions(x, picked) == y, predictions(x, right) == y]
         return torch.stack(found, dim=1)[right >= 0]
 
     tasks = []
-    for experience in stream:
-        strategy.classes.check_evaluation([experience])
-        found = [hits(x, y) for x, y in _batches(strategy, experience) if teachers[y].max() >= 0]
+    for experience, teachers in zip(stream, _teachers(strategy, stream), strict=True):
+        batches = _batches(strategy, experience)
+        found = [hits(x, y, teachers) for x, y in batches if teachers[y].max() >= 0]
         if found:
             tasks.append(torch.cat(found).double().mean(dim=0).tolist())
     if not tasks:
-        raise ValueError("The stream holds no class that the strategy has learned")
+        raise UnknownTasks("The stream holds no class that the strategy has learned")
     return TaskIdentification(*map(fmean, zip(*tasks, strict=True)))
+
+
+def _teachers(strategy: Any, stream: list[Any]) -> Iterator[Tensor]:
+    """For each experience, the expert that is right for each of its classes, or -1.
+
+    A class tells its task only if it belongs to one. Otherwise, as on a stream of domains,
+    experience i of the stream must be the test of training experience i.
+    """
+    classes = strategy.classes
+    tested = [{label for label, _ in item_labels(e.dataset, False)} for e in stream]
+    # By class: the latest expert of each experience that taught it.
+    taught: dict[int, dict[Origin, int]] = defaultdict(dict)
+    for expert, (labels, origin) in enumerate(zip(classes.history, classes.origins, strict=True)):
+        for label, _ in labels:
+            taught[label][origin] = expert
+    for experience, labels in zip(stream, tested, strict=True):
+        number, length = origin_of(experience)
+        teachers = torch.full((classes.num_classes,), -1)
+        for label in labels & taught.keys():
+            experts = taught[label]
+            if len(experts) == 1 and sum(label in other for other in tested) == 1:
+                (teachers[label],) = experts.values()
+            elif all(origin.stream_length in (None, length) for origin in experts):
+                teachers[label] = max(
+                    (expert for origin, expert in experts.items() if origin.number == number),
+                    default=-1,
+                )
+            else:
+                raise UnknownTasks(
+                    f"Class {label} is in several experiences, so its images' tasks are known only "
+                    "from a stream with one experience for each training experience"
+                )
+        yield teachers.to(strategy.device)
 
 
 def _batches(strategy: Any, experience: Any) -> Iterator[tuple[Tensor, Tensor]]:

@@ -30,8 +30,39 @@ def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> Vision
         patch = vit.patch_embed.patch_size
         if any(image_size % side for side in patch):
             raise ValueError(f"image_size {image_size} is not a multiple of the patch size {patch}")
+        trains = vit.pos_embed is not None and vit.pos_embed.requires_grad
         vit.set_input_size(img_size=(image_size, image_size))
+        if vit.pos_embed is not None:  # timm has made a new parameter of it.
+            vit.pos_embed.requires_grad_(trains)
     return vit
+
+
+def check_nothing_to_train(backbone: str | nn.Module) -> None:
+    """Refuse a model whose weights the user means to train, before it is frozen whole.
+
+    Those are the weights of layers that the user added, such as LoRA's, and any that were left
+    trainable when others were frozen.
+    """
+    if not isinstance(backbone, nn.Module):
+        return
+    weights = {n: w for n, w in backbone.named_parameters() if not n.startswith("head")}
+    trainable = [name for name, weight in weights.items() if weight.requires_grad]
+    if len(trainable) == len(weights):
+        added = [f"{name}." for name, layer in backbone.named_modules() if _is_added(name, layer)]
+        trainable = [name for name in trainable if name.startswith(tuple(added))]
+    if trainable:
+        raise ValueError(
+            f"A prompt method freezes its whole backbone, so it would not train {trainable[0]} "
+            f"or the {len(trainable) - 1} other weight(s) that you added or left trainable. Call "
+            "backbone.requires_grad_(False) to use them as they are, or train them with one of "
+            "avl_prompts.baselines."
+        )
+
+
+def _is_added(name: str, layer: nn.Module) -> bool:
+    wraps_a_layer = isinstance(layer, nn.Sequential) and name.startswith("blocks.")
+    stock = type(layer).__module__.startswith(("torch.nn.modules.", "timm.", "open_clip."))
+    return wraps_a_layer or not stock
 
 
 def name_of(model: nn.Module) -> str | None:

@@ -1,7 +1,7 @@
 """Put one of Avalanche's strategies under the rules of the prompt methods."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from avl_prompts.data.augment import PAPERS_AUGMENT
 from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
 from avl_prompts.models.tuned import TunedModel, TunedViT
 from avl_prompts.optimizers import adam
-from avl_prompts.strategies.classes import Scenario, SeenClasses
+from avl_prompts.strategies.classes import Scenario, SeenClasses, TaskLoss
 from avl_prompts.strategies.rules import SharedRules, check_options
 
 
@@ -34,6 +34,7 @@ class Baseline(SharedRules):
 
     default_epochs = 5
     replays = False
+    _cut_short = False
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class Baseline(SharedRules):
         # iCaRL puts the backbone and the head into a model of its own.
         self.network = TunedModel(vit, num_classes).to(device)
         classes = SeenClasses(num_classes, scenario, 1, device)
-        criterion = classes.training_loss if masked_loss else nn.CrossEntropyLoss()
+        criterion = TaskLoss(classes) if masked_loss else nn.CrossEntropyLoss()
         super().__init__(
             **self._model_keywords(criterion),
             optimizer=optimizer(self.network.parameters(), lr=lr),
@@ -88,12 +89,29 @@ class Baseline(SharedRules):
     def _model_keywords(self, criterion: Any) -> dict[str, Any]:
         return {"model": self.network, "criterion": criterion}
 
+    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
+        return self.model if model is None else model
+
+    @contextmanager
+    def _guarding(self) -> Iterator[None]:
+        """A copy of the backbone and its optimizer, to go back to, would double the memory."""
+        if self._cut_short:
+            raise RuntimeError(
+                f"An earlier call of train stopped part-way through an experience, which "
+                f"{type(self).__name__} cannot take back. Build a new strategy."
+            )
+        yield
+
     def _before_training_exp(self, **kwargs: Any) -> None:
-        self.experience: Any = copy.copy(self.experience)  # BiC replaces its dataset.
+        self._cut_short = True
         if not self.online:
-            self.classes.add(self._labels.pop(0))
+            self.classes.add(self._labels.pop(0), self.experience)
         super()._before_training_exp(**kwargs)
 
-    def _after_eval_forward(self, **kwargs: Any) -> None:
-        super()._after_eval_forward(**kwargs)  # BiC corrects the logits here.
-        self.mb_output: torch.Tensor = self._among_rivals(self.mb_output)
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        super()._after_training_exp(**kwargs)
+        self._cut_short = False
+
+    def forward(self) -> torch.Tensor:
+        logits = self.model(self.mb_x)
+        return logits if self.is_training else self._among_rivals(logits)

@@ -3,10 +3,11 @@
 from typing import Any
 
 from avalanche import training
-from avalanche.training.plugins import LwFPlugin
+from avalanche.benchmarks.utils import concat_datasets
 
 from avl_prompts.baselines.base import Baseline
 from avl_prompts.checks import check_non_negative, check_positive
+from avl_prompts.data.experiences import with_dataset
 
 
 class Naive(Baseline, training.Naive):
@@ -33,14 +34,6 @@ class LwF(Baseline, training.LwF):
         check_positive(temperature=temperature)
         super().__init__(alpha=alpha, temperature=temperature, **options)
 
-    def _after_training_exp(self, **kwargs: Any) -> None:
-        super()._after_training_exp(**kwargs)
-        # With one head, Avalanche distils the classes of task label 0 alone.
-        for plugin in self.plugins:
-            if isinstance(plugin, LwFPlugin):
-                known = plugin.lwf.prev_classes_by_task
-                known[0] = set().union(*known.values())
-
 
 class JointTraining(Baseline, training.JointTraining):
     """The upper bound. Call `train` once, with the whole training stream."""
@@ -49,6 +42,12 @@ class JointTraining(Baseline, training.JointTraining):
     replays = True
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        while len(self._labels) > 1:
-            self.classes.add(self._labels.pop(0))
+        for experience in self._experiences[:-1]:
+            self.classes.add(self._labels.pop(0), experience)
+        # Plugins read the experience, and Avalanche would show them only the first.
+        whole = concat_datasets([experience.dataset for experience in self._experiences])
+        self.experience = with_dataset(self.experience, whole)
         super()._before_training_exp(**kwargs)
+
+    def train_dataset_adaptation(self, **kwargs: Any) -> None:
+        self.adapted_dataset = self.experience.dataset.train()

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from avalanche import training
-from avalanche.training.plugins import AGEMPlugin, ReplayPlugin
+from avalanche.training.plugins import AGEMPlugin, BiCPlugin, ReplayPlugin
 from avalanche.training.templates import SupervisedTemplate
 
 from avl_prompts.baselines.base import Baseline
-from avl_prompts.baselines.bic import WorkingBiCPlugin
 from avl_prompts.baselines.buffers import PerTaskBuffer, Reservoir
 from avl_prompts.checks import check_counts, check_non_negative
 
@@ -66,11 +65,11 @@ class BiC(_Rehearsal, SupervisedTemplate):
         self, *, mem_size: int = MEM_SIZE, plugins: Sequence[Any] | None = None, **options: Any
     ) -> None:
         check_counts(mem_size=mem_size)
-        bic = WorkingBiCPlugin(mem_size, storage_policy=PerTaskBuffer(mem_size))
+        bic = BiCPlugin(mem_size, storage_policy=PerTaskBuffer(mem_size))
         super().__init__(plugins=[*(plugins or ()), bic], **options)
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
-        if self._plugin(WorkingBiCPlugin).mem_size < 10 * self.classes.num_classes:
+        if self._plugin(BiCPlugin).mem_size < 10 * self.classes.num_classes:
             raise ValueError(
                 "BiC fits its correction on a tenth of mem_size, which must hold an image of "
                 f"every class: that takes a mem_size of {10 * self.classes.num_classes}"
@@ -86,6 +85,8 @@ class ICaRL(_Rehearsal, training.ICaRL):
         check_counts(mem_size=mem_size)
         super().__init__(memory_size=mem_size, buffer_transform=None, fixed_memory=True, **options)
         self.model.features = self.network.features
+        classes, width = self.network.head.weight.shape
+        self.model.eval_classifier.init_missing_classes(range(classes), width, self.device)
 
     def _model_keywords(self, criterion: Any) -> dict[str, Any]:
         return {"feature_extractor": self.network.backbone, "classifier": self.network.head}

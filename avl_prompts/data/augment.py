@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torchvision.ops import roi_align
 
 from avl_prompts.checks import check_fractions
 
@@ -30,7 +29,10 @@ class CropAndFlip:
     def __call__(self, x: Tensor, size: tuple[int, int]) -> Tensor:
         if self.flip:
             x = torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x.flip(-1), x)
-        return roi_align(x, self.boxes(x), size, aligned=True)
+        _, left, top, right, bottom = self.boxes(x).unbind(dim=1)
+        rows = _resampling(top, bottom, x.shape[2], size[0])
+        columns = _resampling(left, right, x.shape[3], size[1])
+        return rows[:, None] @ x @ columns[:, None].mT
 
     def boxes(self, x: Tensor) -> Tensor:
         """One row of (image index, left, top, right, bottom) per image."""
@@ -48,6 +50,23 @@ class CropAndFlip:
         h = torch.where(fits, h.gather(1, first), height)
         left, top = torch.rand_like(w) * (width - w), torch.rand_like(h) * (height - h)
         return torch.cat([index, left, top, left + w, top + h], dim=1)
+
+
+def _resampling(start: Tensor, stop: Tensor, pixels: int, size: int) -> Tensor:
+    """Per image, the (size, pixels) matrix that stretches its span along one axis to `size`.
+
+    Each output is the mean of enough evenly spaced linear samples to skip no pixel. That is what
+    torchvision's `roi_align` gives, which is unusably slow in CUDA's deterministic mode.
+    """
+    step = ((stop - start) / size)[:, None, None]
+    samples = step.ceil()
+    outputs, centres = (torch.arange(n, device=start.device) for n in (size, pixels))
+    edges = start[:, None, None] - 0.5 + outputs[:, None] * step
+    weights = start.new_zeros(len(start), size, pixels)
+    for sample in range(math.ceil(pixels / size)):
+        places = (edges + (sample + 0.5) * step / samples).clamp(0, pixels - 1)
+        weights.addcmul_((1 - (places - centres).abs()).clamp(min=0), (sample < samples) / samples)
+    return weights
 
 
 PAPERS_AUGMENT = CropAndFlip()

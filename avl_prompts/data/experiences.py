@@ -1,10 +1,15 @@
 """Read Avalanche experiences, whichever benchmark builder made them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
+from copy import copy
 from typing import Any
 
 import torch
 from avalanche.benchmarks import OnlineCLExperience
+from avalanche.benchmarks.utils import DataAttribute
+from avalanche.benchmarks.utils.classification_dataset import (
+    TaskAwareSupervisedClassificationDataset,
+)
 from torch import Tensor
 
 from avl_prompts.data.loader import BatchLoader
@@ -13,6 +18,46 @@ from avl_prompts.data.loader import BatchLoader
 def is_online(experience: Any) -> bool:
     """Whether this is a piece of a stream, whose start and end are no task boundaries."""
     return isinstance(experience, OnlineCLExperience)
+
+
+def stream_length(experience: Any) -> int | None:
+    """The length of the benchmark's whole stream, even for an experience from a slice of it."""
+    stream = experience.origin_stream
+    if (benchmark := getattr(stream, "benchmark", None)) is not None:
+        stream = benchmark.streams[stream.name]
+    if hasattr(stream, "_full_length"):
+        return stream._full_length()
+    return len(stream) if isinstance(stream, Sized) else None
+
+
+def with_dataset(experience: Any, dataset: Any) -> Any:
+    """A copy of the experience. The benchmark's own stays as it is."""
+    experience = copy(experience)
+    experience._dataset = dataset
+    return experience
+
+
+def with_attributes(experience: Any) -> Any:
+    """With the labels, task labels and class list that `nc_benchmark` would have given it.
+
+    Many of Avalanche's plugins and metrics take those for granted, and its newer builders leave
+    them out. Where there are no task labels, all are 0.
+    """
+    experience = with_dataset(experience, with_label_attributes(experience.dataset))
+    if not hasattr(experience, "classes_in_this_experience"):
+        experience.classes_in_this_experience = sorted(experience.dataset.targets.uniques)
+    return experience
+
+
+def with_label_attributes(dataset: Any) -> Any:
+    has_tasks = len(dataset.eval()[0]) > 2
+    labels, tasks = map(list, zip(*item_labels(dataset, has_tasks), strict=True))
+    appended = getattr(getattr(dataset, "targets_task_labels", None), "use_in_getitem", False)
+    attributes = [
+        DataAttribute(labels, "targets"),
+        DataAttribute(tasks, "targets_task_labels", use_in_getitem=appended or not has_tasks),
+    ]
+    return TaskAwareSupervisedClassificationDataset([dataset], data_attributes=attributes)
 
 
 def ordered_loader(dataset: Any, batch_size: int, **options: Any) -> BatchLoader:
@@ -26,8 +71,8 @@ def image_batches(dataset: Any, batch_size: int, device: torch.device) -> Iterat
         yield batch[0].to(device)
 
 
-def read_labels(dataset: Any, with_tasks: bool) -> set[tuple[int, int]]:
-    """The distinct (class, task) pairs of a dataset. Without `with_tasks`, every task is 0.
+def item_labels(dataset: Any, with_tasks: bool) -> list[tuple[int, int]]:
+    """The (class, task) pair of each item. Without `with_tasks`, every task is 0.
 
     They come from the dataset's attributes where these match what it yields. A dataset without
     them, or with a target transform, is read in full.
@@ -46,13 +91,11 @@ def read_labels(dataset: Any, with_tasks: bool) -> set[tuple[int, int]]:
     labels = getattr(dataset, "targets", None)
     tasks = getattr(dataset, "targets_task_labels", None) if with_tasks else [0] * len(dataset)
     if labels is not None and tasks is not None:
-        examples = {
-            (whole_number(label), whole_number(task)): index
-            for index, (label, task) in enumerate(zip(labels, tasks, strict=True))
-        }
+        pairs = list(zip(map(whole_number, labels), map(whole_number, tasks), strict=True))
+        examples = {pair: index for index, pair in enumerate(pairs)}
         if all(yielded(index) == pair for pair, index in examples.items()):
-            return set(examples)
-    return {yielded(index) for index in range(len(dataset))}
+            return pairs
+    return [yielded(index) for index in range(len(dataset))]
 
 
 def whole_number(label: Any) -> int:

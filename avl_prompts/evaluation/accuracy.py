@@ -1,6 +1,5 @@
 """The papers' average accuracy and forgetting, as an Avalanche metric."""
 
-from collections.abc import Sized
 from typing import Any
 
 from avalanche.evaluation import PluginMetric
@@ -8,7 +7,7 @@ from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training import JointTraining
 from torch import Tensor
 
-from avl_prompts.data.experiences import is_online
+from avl_prompts.data.experiences import is_online, stream_length
 from avl_prompts.evaluation.matrix import AccuracyMatrix
 
 
@@ -85,7 +84,7 @@ class PaperMetrics(PluginMetric):
             learned = strategy._experiences if joint else [task]
             self._tasks.extend(experience.logging().current_experience for experience in learned)
             self._classes[task.current_experience] = _classes_of(task)
-            self._stream_length = _stream_length(task)
+            self._stream_length = stream_length(task)
 
     def after_training_iteration(self, strategy: Any) -> None:
         # An evaluation part-way through an experience is no checkpoint once training goes on.
@@ -105,7 +104,7 @@ class PaperMetrics(PluginMetric):
 
     def after_eval_exp(self, strategy: Any) -> None:
         experience = strategy.experience
-        stream, length = experience.origin_stream.name, _stream_length(experience)
+        stream, length = experience.origin_stream.name, stream_length(experience)
         # A piece of a test stream is no task, and nor is another benchmark's experience.
         if not self._count or is_online(experience) or self._is_foreign(experience):
             return
@@ -139,11 +138,3 @@ def _origin_task(experience: Any) -> Any:
     while is_online(experience):
         experience = experience.logging().origin_experience
     return experience
-
-
-def _stream_length(experience: Any) -> int | None:
-    """The length of the benchmark's whole stream, even for an experience from a slice of it."""
-    stream = experience.origin_stream
-    if (benchmark := getattr(stream, "benchmark", None)) is not None:
-        stream = benchmark.streams[stream.name]
-    return len(stream) if isinstance(stream, Sized) else None

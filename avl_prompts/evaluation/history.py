@@ -5,8 +5,13 @@ from typing import Any
 
 from avalanche.training.plugins import EvaluationPlugin
 
-# Of Avalanche's metrics, these parts outlive an evaluation: forgetting, and both transfers.
-_MEMORIES = ("forgetting", "forward_transfer")
+# What Avalanche's metrics keep from one evaluation to the next: in parts that they hold, as
+# forgetting and both transfers do, and in attributes of their own.
+_PARTS = ("forgetting", "forward_transfer")
+_ATTRIBUTES = (
+    *("train_exp_id", "train_task_id", "at_init", "_current_experience"),
+    *("matrix", "num_training_steps", "classes_seen_so_far", "classes_splits", "initial", "last"),
+)
 
 
 def metric_state(evaluator: EvaluationPlugin) -> dict[str, Any]:
@@ -38,18 +43,21 @@ def load_metric_state(evaluator: EvaluationPlugin, state: dict[str, Any]) -> Non
         if hasattr(metric, "load_state_dict"):
             metric.load_state_dict(saved)
         else:
-            metric.train_exp_id = saved["train_exp_id"]
-            vars(getattr(metric, saved["part"])).update(saved["values"])
+            vars(metric).update(saved["attributes"])
+            for part, values in saved["parts"].items():
+                vars(getattr(metric, part)).update(values)
 
 
 def _remembered(metric: Any) -> dict[str, Any] | None:
     if hasattr(metric, "state_dict"):
         return metric.state_dict()
-    for part in _MEMORIES:
-        if hasattr(metric, part) and hasattr(metric, "train_exp_id"):
-            values = vars(getattr(metric, part))
-            return {"part": part, "values": values, "train_exp_id": metric.train_exp_id}
-    return None
+    if not any(c.__module__.startswith("avalanche.evaluation.metrics") for c in type(metric).mro()):
+        return None
+    own = vars(metric)
+    return {
+        "attributes": {name: own[name] for name in _ATTRIBUTES if name in own},
+        "parts": {name: vars(own[name]) for name in _PARTS if name in own},
+    }
 
 
 def _by_name(evaluator: EvaluationPlugin) -> dict[str, Any]:

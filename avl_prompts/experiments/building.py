@@ -64,6 +64,7 @@ def with_defaults(settings: RunSettings, num_classes: int) -> RunSettings:
     projection, contrast = _defaults(GradientProjectionPlugin), _defaults(PromptContrastPlugin)
     if settings.uses_clip:
         projection["threshold"] = CLIPPrompt.PROJECTION_THRESHOLD
+    projection["protect_values"] = GradientProjectionPlugin().protect_values
     weight = 1.0 if task_free else contrast["contrast_weight"]
     defaults = {
         "backbone": backbone_name(settings),
@@ -86,8 +87,9 @@ def with_defaults(settings: RunSettings, num_classes: int) -> RunSettings:
     }
     if settings.streams:
         defaults["recent_batches"] = _defaults(PromptTemplate)["recent_batches"]
-        plugin = projection if settings.projects else contrast
-        defaults["consolidate_every"] = plugin["consolidate_every"]
+        if not (settings.projects and settings.contrasts):  # Then each keeps its own.
+            plugin = projection if settings.projects else contrast
+            defaults["consolidate_every"] = plugin["consolidate_every"]
     settings = filled(settings, defaults)
     if task_free or settings.epochs is None:
         return settings
@@ -137,7 +139,8 @@ def build_strategy(
 
 
 def _plugins(settings: RunSettings) -> list[Any]:
-    every: Any = {"consolidate_every": settings.consolidate_every} if settings.streams else {}
+    interval = settings.consolidate_every
+    every: Any = {} if interval is None else {"consolidate_every": interval}
     plugins: list[Any] = []
     if settings.projects:
         plugins.append(GradientProjectionPlugin(**chosen(settings.projection), **every))
@@ -157,12 +160,19 @@ def _method_keywords(settings: RunSettings) -> dict[str, Any]:
         return _defaults(baselines.Naive) | _defaults(strategy)
     if settings.uses_clip:
         own = chosen(settings.clip)
-        preset = CLIPPrompt.PAPER if own.pop("preset", None) == "paper" else {}
+        preset = dict(CLIPPrompt.PAPER) if own.pop("preset", None) == "paper" else {}
+        if preset and settings.defaults_version == 1:
+            del preset["weight_decay"], preset["first_task_weight_decay"], preset["max_grad_norm"]
         return {"augment": CLIPPrompt.AUGMENT, **_defaults(CLIPPrompt), **preset, **own}
     augment = getattr(strategy, "AUGMENT", PAPERS_AUGMENT)
     keywords = {"augment": augment, **_defaults(strategy), **chosen(settings.prompts)}
     if len(settings.prompts.lengths or ()) == 1:
         keywords["lengths"] = keywords["lengths"][0]
+    if strategy is DualPrompt:
+        learned = keywords["keys"] == "learned" or settings.prompts.tunes_key_loss
+        keywords["keys"] = "learned" if learned else "solved"
+        if learned and keywords["key_loss_weight"] is None:
+            keywords["key_loss_weight"] = 1.0
     if strategy is BestPrompt:
         keywords["class_statistics"] = settings.solves_head
         if keywords["drift_limit"] == "off" or settings.streams:

@@ -11,6 +11,7 @@ from typing import Any
 from avl_prompts.experiments.results import INCIDENTAL, Results, write_json
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
 from avl_prompts.storage.settings import differences
+from avl_prompts.storage.upgrades import upgraded_run_settings
 
 
 class RunFiles:
@@ -35,13 +36,17 @@ class RunFiles:
     def has_checkpoint(self) -> bool:
         return (self.checkpoint / MANIFEST).exists()
 
+    def settings(self) -> dict[str, Any] | None:
+        if self.results.exists():
+            return Results.read(self.results).settings
+        if self.description.exists():
+            return upgraded_run_settings(json.loads(self.description.read_bytes()))
+        return None
+
     def changes(self, settings: Mapping[str, Any]) -> str:
         """How `settings` differ from this run's."""
-        if self.results.exists():
-            return differences(Results.read(self.results).settings, settings, INCIDENTAL)
-        if not self.description.exists():
-            return "they were not recorded"
-        return differences(json.loads(self.description.read_bytes()), settings, INCIDENTAL)
+        own = self.settings()
+        return "they were not recorded" if own is None else differences(own, settings, INCIDENTAL)
 
     def start(self, settings: Mapping[str, Any]) -> None:
         self.clear()

@@ -30,6 +30,9 @@ class PromptSettings:
     """DualPrompt: the layers of the experts."""
     expert_length: int | None = None
     """DualPrompt: their length."""
+    keys: Literal["solved", "learned"] | None = None
+    """DualPrompt: set each key to the key loss's optimum, or train it as the paper does. Unset:
+    solved, unless --prompts.key-loss-weight or --prompts.key-images is given."""
     key_images: int | None = None
     """DualPrompt: train the key on only so many images of each minibatch, which is faster."""
     layers: tuple[int, ...] | None = None
@@ -48,6 +51,15 @@ class PromptSettings:
     def __post_init__(self) -> None:
         if self.drift_limit != "off":
             check_positive(drift_limit=self.drift_limit)
+        if self.keys == "solved" and self.tunes_key_loss:
+            raise ValueError(
+                "Solved keys have no loss: leave out --prompts.key-loss-weight and "
+                "--prompts.key-images"
+            )
+
+    @property
+    def tunes_key_loss(self) -> bool:
+        return self.key_loss_weight is not None or self.key_images is not None
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,7 @@ class ProjectionSettings:
     """How patch tokens and prompts are joined. Unset: stacked. The paper sums them. random is a
     control, with as many directions as stacked."""
     protect_values: bool | None = None
-    """Protect value prefixes as well as keys. Unset: True. The paper does not."""
+    """Protect value prefixes as well as keys. Unset: False, as in the paper."""
     project_step: bool | None = None
     """Project the optimizer's step as well as the gradient. Unset: True. The paper does not."""
 
@@ -106,7 +118,7 @@ class CLIPSettings:
     """The prompts of the methods clip and clip-pgp. zero-shot takes the context alone."""
 
     preset: Literal["default", "paper"] | None = None
-    """What unset settings stand for. paper is random prompts, and the paper's rates and crops."""
+    """What unset settings stand for. paper is random prompts, and its rates, decay and crops."""
     context: int | str | None = None
     """The phrase before each class name, or a number of random tokens. Unset: a photo of a."""
     context_per: Literal["class", "task"] | None = None

@@ -46,6 +46,7 @@ RESTRICTED: dict[str, tuple[frozenset[str], str]] = {
     "prompts.general_length": (DUALPROMPT, "no general prefix"),
     "prompts.expert_layers": (DUALPROMPT, "no experts"),
     "prompts.expert_length": (DUALPROMPT, "no experts"),
+    "prompts.keys": (DUALPROMPT, "no experts"),
     "prompts.key_images": (DUALPROMPT, "no experts"),
     "prompts.drift_limit": (BEST, "no drift limit"),
     "prompts": (SINGLE | BEST, "no single prefix"),

@@ -19,6 +19,8 @@ from avl_prompts.experiments.building import (
 from avl_prompts.experiments.presets import with_presets
 from avl_prompts.experiments.scenarios import Plan, make_plan
 from avl_prompts.experiments.settings import RunSettings, chosen
+from avl_prompts.plugins.contrast import PromptContrastPlugin
+from avl_prompts.plugins.stages import StagedPlugin
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def _load_data(settings: RunSettings, max_side: int) -> ImageData:
 def _resolved(settings: RunSettings, data: ImageData, strategy: Any) -> dict[str, Any]:
     groups = ("projection", "contrast", "statistics", "clip", "baseline")
     dtype = (strategy.network if settings.is_baseline else strategy.model).backbone.dtype
-    return asdict(settings) | {
+    resolved: dict[str, Any] = asdict(settings) | {
         "data_fingerprint": data.fingerprint(),
         "image_size": strategy.preprocess.size[0],
         "device": str(strategy.device),
@@ -81,3 +83,9 @@ def _resolved(settings: RunSettings, data: ImageData, strategy: Any) -> dict[str
         "optimizer": type(strategy.optimizer).__name__,
         "max_grad_norm": strategy.max_grad_norm,
     }
+    if settings.streams and settings.consolidate_every is None:
+        for plugin in strategy.plugins:
+            if isinstance(plugin, StagedPlugin):
+                group = "contrast" if isinstance(plugin, PromptContrastPlugin) else "projection"
+                resolved[group]["consolidate_every"] = plugin.consolidate_every
+    return resolved

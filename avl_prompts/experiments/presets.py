@@ -16,7 +16,20 @@ BACKBONES = {
 
 
 def with_presets(settings: RunSettings) -> RunSettings:
-    return filled(filled(settings, _named(settings)), _for_data(settings))
+    settings = filled(filled(settings, _named(settings)), _for_data(settings))
+    return filled(settings, _earlier_defaults(settings))
+
+
+def _earlier_defaults(settings: RunSettings) -> dict[str, Any]:
+    """The defaults that have changed, as they were for the run's `defaults_version`."""
+    if settings.defaults_version > 1:
+        return {}
+    return {
+        "flip": True,
+        "prompts.keys": "learned",
+        "projection.protect_values": True,
+        "consolidate_every": 300 if settings.streams and settings.projects else None,
+    }
 
 
 def _named(settings: RunSettings) -> dict[str, Any]:
@@ -28,6 +41,7 @@ def _named(settings: RunSettings) -> dict[str, Any]:
         "backbone": None if settings.uses_clip else BACKBONES[settings.preset],
         "test_crop": 0.875,
         "clip.preset": "paper",
+        "prompts.keys": "learned",
         "projection.space": "summed",
         "projection.protect_values": False,
         "projection.project_step": False,

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts.storage.files import write_atomically
+from avl_prompts.storage.upgrades import upgraded_run_settings
 
 FORMAT_VERSION = 1
 # These settings say where and how fast a run happens, not what it computes.
 INCIDENTAL = (
     *("out", "resume", "overwrite", "workers", "device", "compile"),
-    *("data", "download_dir", "test_list", "preset"),  # Their effects are among the others.
+    # The effects of these are among the other settings.
+    *("data", "download_dir", "test_list", "preset", "defaults_version"),
 )
 _LIBRARIES = ("avl-prompts", "avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
@@ -51,6 +53,7 @@ class Results:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format_version"] <= FORMAT_VERSION:
+                stored["settings"] = upgraded_run_settings(stored["settings"])
                 return cls(**{k: v for k, v in stored.items() if k in cls.__dataclass_fields__})
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or not a run's results ({error})") from error

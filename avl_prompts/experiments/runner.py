@@ -1,6 +1,7 @@
 """Run one method through one stream, into its output folder."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 from rich.console import Console
@@ -29,7 +30,8 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
     if not (settings.overwrite or settings.resume or keep_finished):
         on_main(folder.refuse_earlier_run)
     console.print("Loading the images and the backbone")
-    prepared = prepare(settings)
+    goes_on = settings.resume or (keep_finished and not settings.overwrite)
+    prepared = (goes_on and _as_earlier_release(settings, folder)) or prepare(settings)
     with ExitStack() as lock:
         on_main(lambda: lock.enter_context(sole_writer(folder.main.path)))
         choices = {"resume": settings.resume, "overwrite": settings.overwrite}
@@ -43,6 +45,17 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
         on_main(lambda: results.write(files.results))
         on_main(folder.finish)
     return results
+
+
+def _as_earlier_release(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
+    """The run under an earlier release's defaults, if that is the one in the folder."""
+    for files in (folder.replacement, folder.main):
+        earlier = on_main(files.settings)
+        if earlier and earlier["defaults_version"] < settings.defaults_version:
+            prepared = prepare(replace(settings, defaults_version=earlier["defaults_version"]))
+            if not on_main(partial(files.changes, prepared.resolved)):
+                return prepared
+    return None
 
 
 def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:

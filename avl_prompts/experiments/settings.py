@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from tyro.conf import Positional
+from tyro.conf import Positional, Suppress
 
 from avl_prompts.checks import check_counts, check_fractions, check_positive
 from avl_prompts.experiments import methods
@@ -19,6 +19,7 @@ from avl_prompts.experiments.groups import (
 )
 from avl_prompts.experiments.methods import Method
 
+DEFAULTS_VERSION = 2
 _Settings = TypeVar("_Settings", bound="Options")
 
 
@@ -66,7 +67,7 @@ class Options:
     """The smallest share of an image that a training crop covers. Unset: 0.05, for CLIP 0.5,
     and for digits 0.8."""
     flip: bool | None = None
-    """Flip training images at random. Unset: True, digits False."""
+    """Flip training images at random. Unset: True, but False for best and for digits."""
     test_crop: float | None = None
     """The central fraction of each side that test images keep. Unset: 1. The papers use 0.875."""
     prompts: PromptSettings = field(default_factory=PromptSettings)
@@ -143,6 +144,8 @@ class RunSettings(Options):
     """The method. -pgp adds Prompt Gradient Projection."""
     seed: int = 0
     """Seeds prompts, streams, batches and crops, and the split of a folder without test images."""
+    defaults_version: Suppress[int] = DEFAULTS_VERSION
+    """Which release's defaults fill the unset options. A resumed run keeps its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

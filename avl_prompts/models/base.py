@@ -1,6 +1,6 @@
 """What the prompt methods share: a frozen backbone, a head, and plain logits."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.checks import check_counts
-from avl_prompts.models.statistics import ClassStatistics, attach
+from avl_prompts.models.feature_model import FeatureModel, linear_head
 from avl_prompts.protocol import Prompt
 
 
-class PromptModel(nn.Module, ABC):
+class PromptModel(FeatureModel):
     """A prompted classifier.
 
     `forward` and `features` are inference in either module mode, and treat each image on its
@@ -26,7 +25,7 @@ class PromptModel(nn.Module, ABC):
     uses_query = False
     """Whether inference reads the unprompted backbone's feature."""
     growing: tuple[str, ...] = (
-        *("head.weight", "head.bias"),
+        *("head.weight", "head.bias", "head.trained.weight", "head.trained.bias"),
         *("head.statistics.sums", "head.statistics.counts"),
     )
     """The entries of the state dict that may have more rows than a checkpoint's."""
@@ -36,11 +35,7 @@ class PromptModel(nn.Module, ABC):
         super().__init__()
         self.backbone = backbone
         self.settings: dict[str, Any] = {}  # The keywords that built it, for checkpoints.
-        self.head: Any = head if isinstance(head, nn.Module) else linear_head(backbone.width, head)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Logits of all classes, unmasked."""
-        return self.head(self.features(x))
+        self.head = head if isinstance(head, nn.Module) else linear_head(backbone.width, head)
 
     @abstractmethod
     def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
@@ -54,10 +49,6 @@ class PromptModel(nn.Module, ABC):
         """Features for a training step, and the method's own term of the loss."""
         return self.features(x), 0.0
 
-    def training_logits(self, features: Tensor) -> Tensor:
-        """The head's output in a training step."""
-        return self.head(features)
-
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         """Called once before the first step of each experience, and never on online streams."""
 
@@ -66,17 +57,14 @@ class PromptModel(nn.Module, ABC):
         return sum(parameter.numel() for parameter in self.parameters())
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:
-        """Load a saved state dict. A model that grows as it learns first takes the saved shape.
+        """Load a checkpoint's state dict, in place of all that the model has learned.
 
         Where the head or the pool is larger than the saved one, its other rows stay as they are.
         """
-        statistics = None
-        if (projection := weights.get("head.statistics.projection")) is not None:
-            width, size = projection.shape
-            statistics = ClassStatistics(width, self.head.out_features, size)
-            statistics.to(self.backbone.preprocess.mean.device)
-        attach(self.head, statistics)
         own = self.state_dict()
+        if statistics := [name for name in own if name.startswith("head.statistics.")]:
+            self.head.statistics.clear()  # Format 1 holds none before the first experience.
+            weights = {name: own[name] for name in statistics} | dict(weights)
         self.load_state_dict(
             {
                 name: grown(saved, own[name])
@@ -91,14 +79,6 @@ class PromptModel(nn.Module, ABC):
 
     @abstractmethod
     def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]: ...
-
-
-def linear_head(width: int, num_classes: int) -> nn.Linear:
-    check_counts(num_classes=num_classes)
-    head = nn.Linear(width, num_classes)
-    nn.init.normal_(head.weight, std=0.02)
-    nn.init.zeros_(head.bias)
-    return head
 
 
 def uniform_parameter(*shape: int) -> nn.Parameter:

@@ -20,7 +20,7 @@ class CLIPModel(PromptModel):
     """`backbone` wraps `clip`'s image tower. The features are CLIP's image embeddings."""
 
     needs_boundaries = "CLIPPrompt"
-    growing = (*PromptModel.growing, "head._extra_state")
+    growing = (*PromptModel.growing, "head._extra_state", "head.trained._extra_state")
 
     def __init__(
         self,
@@ -51,23 +51,20 @@ class CLIPModel(PromptModel):
             self.image_prompt = uniform_parameter(image_prompt_length, backbone.width)
 
     def begin_experience(self, classes: Collection[int] = ()) -> None:
-        self.head.begin_experience(classes)
+        self.trained_head.begin_experience(classes)
 
     def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
         return self.projection(self.backbone(self.backbone.embed(x), self.image_prompt))
 
-    def training_logits(self, features: Tensor) -> Tensor:
-        return self.head(features, in_training=True)
-
     def learned_parameters(self) -> int:
-        template = self.head.contexts[0].numel() if self.head.context_per == "task" else 0
+        head = self.trained_head
+        template = head.contexts[0].numel() if head.context_per == "task" else 0
         return super().learned_parameters() - template
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:
-        saved = sum(name.startswith("head.contexts.") for name in weights)
-        self.head.keep_contexts(saved)
+        self.trained_head.forget_tasks()
         # Classes that the checkpoint lacks keep their fresh contexts.
-        own = self.head.contexts.state_dict(prefix="head.contexts.")
+        own = {name: value for name, value in self.state_dict().items() if ".contexts." in name}
         super().restore({**own, **weights})
 
     def prompt_parameters(self) -> Iterator[Prompt]:

@@ -40,7 +40,7 @@ class SinglePromptModel(PromptModel):
         self.experiences += 1
 
     def training_logits(self, features: Tensor) -> Tensor:
-        return self.head(features) / self.temperature
+        return super().training_logits(features) / self.temperature
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.experiences)

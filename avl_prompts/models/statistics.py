@@ -15,6 +15,8 @@ _DRIFT_PENALTY = 2.0
 class ClassStatistics(nn.Module):
     """Ridge regression from random ReLU features onto one-hot labels, as in RanPAC.
 
+    Every class counts equally, however many images it has.
+
     All sums are in the feature space of the first task. `to_reference` is the affine map that
     takes today's features back there, so the sums never need to change.
     """
@@ -28,8 +30,6 @@ class ClassStatistics(nn.Module):
 
     def __init__(self, width: int, num_classes: int, size: int, seed: int = 0) -> None:
         super().__init__()
-        self.active = True
-        """Whether it answers in place of the head that it is attached to."""
         self.penalty: float | None = None
         """The ridge penalty of the latest solution."""
         projection = torch.randn(width, size, generator=torch.Generator().manual_seed(seed))
@@ -40,6 +40,10 @@ class ClassStatistics(nn.Module):
         self.register_buffer("counts", torch.zeros(num_classes, dtype=torch.long))
         self.register_buffer("weight", None, persistent=False)
 
+    @property
+    def is_empty(self) -> bool:
+        return self.weight is None and not self.counts.any()
+
     def forward(self, features: Tensor) -> Tensor:
         """Scores near 1 for the class and 0 for others. They rank, and are not log-odds."""
         return self.expand(features) @ (self.solve() if self.weight is None else self.weight)
@@ -47,6 +51,12 @@ class ClassStatistics(nn.Module):
     def expand(self, features: Tensor) -> Tensor:
         reference = features.to(self.to_reference) @ self.to_reference[:-1] + self.to_reference[-1]
         return (reference.to(self.projection) @ self.projection).relu()
+
+    def clear(self) -> None:
+        for total in (self.gram, self.sums, self.counts):
+            total.zero_()
+        self.to_reference.zero_().fill_diagonal_(1)
+        self.weight = None
 
     @torch.no_grad()
     def add(self, features: Tensor, labels: Tensor) -> None:
@@ -77,37 +87,39 @@ class ClassStatistics(nn.Module):
     @torch.no_grad()
     def solve(self) -> Tensor:
         """Generalised cross-validation picks the penalty, from the sums alone."""
-        values, vectors = torch.linalg.eigh(self.gram)
+        gram, sums = self._balanced()
+        values, vectors = torch.linalg.eigh(gram)
         values, images = values.clamp(min=0), self.counts.sum()
-        targets = vectors.T @ self.sums.T
+        targets = vectors.T @ sums.T
         penalties = _PENALTIES.to(values) * values.mean().clamp(min=1e-30)
         shrunk = values + penalties[:, None]
         explained = targets.square().sum(dim=1) * (shrunk + penalties[:, None]) / shrunk.square()
-        error = (images - explained.sum(dim=1)) / (images - (values / shrunk).sum(dim=1)).square()
-        best = int(error.argmin())
+        spare = self._effective_images() - (values / shrunk).sum(dim=1)
+        error = torch.where(spare > 0, (images - explained.sum(dim=1)) / spare.square(), torch.inf)
+        best = len(error) - 1 - int(error.flip(0).argmin())  # If none is finite, the largest.
         self.penalty = penalties[best].item()
         self.weight = (vectors @ (targets / shrunk[best, :, None])).to(self.projection)
         return self.weight
 
+    def _balanced(self) -> tuple[Tensor, Tensor]:
+        """The Gram matrix and the sums, had the images been shared evenly among the classes.
+
+        The classes keep their means, and the pooled scatter around those stays as it is.
+        """
+        seen = self.counts > 0
+        counts, even = self.counts[:, None].double(), self.counts[seen].double().mean()
+        means = self.sums / counts.clamp(min=1)
+        return self.gram + means.T @ ((even - counts) * means), even * means
+
+    def _effective_images(self) -> Tensor:
+        """How many images the balanced sums are worth, which on even classes is all of them.
+
+        The scatter rests on every image. The means are as noisy as if each class had the harmonic
+        mean of the counts. Taking either figure alone penalises too little or too much.
+        """
+        counts = self.counts[self.counts > 0].double()
+        return len(counts) * (counts.mean() / counts.reciprocal().mean()).sqrt()
+
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self.weight = None
         super()._load_from_state_dict(*arguments)
-
-
-def attach(head: nn.Module, statistics: ClassStatistics | None) -> None:
-    """Let `statistics` answer for `head`, and travel with it. None takes them away."""
-    if isinstance(head, nn.Sequential):
-        raise ValueError("Class statistics replace one layer: name the last one with head=")
-    if statistics is not None and not hasattr(head, "statistics"):
-        head.register_forward_hook(_answer)
-    if statistics is not None or hasattr(head, "statistics"):
-        head.register_module("statistics", statistics)
-
-
-def attached(head: nn.Module) -> ClassStatistics | None:
-    return getattr(head, "statistics", None)
-
-
-def _answer(head: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    statistics = attached(head)
-    return statistics(inputs[0]) if statistics is not None and statistics.active else output

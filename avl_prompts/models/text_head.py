@@ -1,6 +1,7 @@
 """CLIP's classifier: each class's text, behind a learned context."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any, Literal, get_args
 
 import open_clip
@@ -12,6 +13,7 @@ from avl_prompts.checks import check_choice, check_counts
 from avl_prompts.models.wording import tokenize_classes
 
 ContextPer = Literal["class", "task"]
+_tokenizer = cache(open_clip.SimpleTokenizer)  # It takes a fifth of a second to build.
 
 
 class TextHead(nn.Module):
@@ -38,10 +40,11 @@ class TextHead(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("context_per", context_per, get_args(ContextPer))
-        tokenizer, table = open_clip.SimpleTokenizer(), clip.token_embedding.weight.detach()
+        tokenizer, table = _tokenizer(), clip.token_embedding.weight.detach()
         first = _first_context(context, tokenizer, table)
         tokens = tokenize_classes(class_names, tokenizer, clip.context_length - len(first) - 2)
         endings = [table[[*ids, tokenizer.eot_token_id]] for ids in tokens]
+        self.in_features = clip.text_projection.shape[1]
         self.out_features = count = len(tokens)
         self.context_per = context_per
         self.owners = list(range(count)) if context_per == "class" else [0] * count
@@ -75,11 +78,10 @@ class TextHead(nn.Module):
         self.live = torch.tensor(self._live, dtype=torch.long, device=self.live.device)
         self._refresh()
 
-    def keep_contexts(self, count: int) -> None:
-        """Make room for a checkpoint of `count` contexts, between two experiences."""
+    def forget_tasks(self) -> None:
+        """Make room for a checkpoint, which may know fewer tasks."""
         if self.context_per == "task":
-            first = self.contexts[0].detach()
-            self.contexts = nn.ParameterList(nn.Parameter(first.clone()) for _ in range(count))
+            self.contexts = nn.ParameterList([self.contexts[0]])
             self.owners = [0] * self.out_features
         self._live, self.live = [], self.live[:0]
         self.kept_contexts = torch.full_like(self.kept_contexts, torch.nan)
@@ -93,11 +95,19 @@ class TextHead(nn.Module):
             texts = texts.index_copy(0, self.live, self._encode(self._live, self.live))
         return self.tower.logits(features, texts)
 
+    def training_logits(self, features: Tensor) -> Tensor:
+        return self(features, in_training=True)
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.owners)
 
     def set_extra_state(self, state: Tensor) -> None:
         self.owners = state.tolist()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        while self.context_per == "task" and f"{prefix}contexts.{len(self.contexts)}" in state:
+            self.contexts.append(nn.Parameter(self.contexts[0].clone(), requires_grad=False))
+        super()._load_from_state_dict(state, prefix, *others)
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A timm ViT with all of its weights trainable, for the baselines."""
+"""A timm ViT whose own weights train, for the baselines."""
 
 from typing import Any
 
@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from avl_prompts.backbones.block import fuses_attention
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.preprocess import preprocess_for
-from avl_prompts.models.base import linear_head
+from avl_prompts.models.feature_model import FeatureModel, linear_head
 
 
 class TunedViT(nn.Module):
     """Pooled features from uint8 or prepared images, with `FrozenViT`'s preprocessing.
 
-    The weights are fp32, and `dtype` is the format that a pass computes in.
+    The weights are fp32, and `dtype` is the format that a pass computes in. All of them train,
+    unless the user has frozen some and not others.
     """
 
     def __init__(
@@ -26,7 +27,9 @@ class TunedViT(nn.Module):
         test_crop: float,
     ) -> None:
         super().__init__()
-        self.vit = load_vit(backbone, image_size).requires_grad_(True)
+        self.vit = load_vit(backbone, image_size)
+        if not any(weight.requires_grad for weight in self.vit.parameters()):
+            self.vit.requires_grad_(True)
         self.preprocess = preprocess_for(self.vit, test_crop)
         self.dtype = dtype
 
@@ -39,7 +42,7 @@ class TunedViT(nn.Module):
             return self.vit.forward_head(self.vit.forward_features(x), pre_logits=True).float()
 
 
-class TunedModel(nn.Module):
+class TunedModel(FeatureModel):
     def __init__(self, backbone: TunedViT, num_classes: int) -> None:
         super().__init__()
         self.backbone = backbone
@@ -47,6 +50,3 @@ class TunedModel(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         return self.backbone(x)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.features(x))

@@ -32,6 +32,10 @@ class DriftLimit(SupervisedPlugin):
     def settings(self) -> dict[str, Any]:
         return {"limit": self.limit}
 
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._before)
+
     def state_dict(self) -> dict[str, Any]:
         """Empty: nothing outlasts a task."""
         return {}
@@ -43,20 +47,23 @@ class DriftLimit(SupervisedPlugin):
         limited = strategy.clock.train_exp_counter and not is_online(strategy.experience)
         self._before = current_version(strategy.model, "head") if limited else {}
 
-    @torch.no_grad()
     def after_training_exp(self, strategy: Any, num_workers: int = 0, **kwargs: Any) -> None:
+        for name, value in self.finish_task(strategy, num_workers).items():
+            log(self, strategy, f"Drift_Limit/{name}", value)
+
+    @torch.no_grad()
+    def finish_task(self, strategy: Any, workers: int) -> dict[str, float]:
         before, self._before = self._before, {}
         if not has_moved(strategy.model, before):
-            return
+            return {}
         kept = 1.0
-        while (move := _move(strategy, before, num_workers)) > self.limit:
+        while (move := _move(strategy, before, workers)) > self.limit:
             share = _MARGIN * math.sqrt(self.limit / move)
             kept *= share
             for name, start in before.items():
                 parameter = strategy.model.get_parameter(name)
                 parameter.copy_(start.lerp(parameter, share))
-        log(self, strategy, "Drift_Limit/Move", move)
-        log(self, strategy, "Drift_Limit/Kept", kept)
+        return {"Move": move, "Kept": kept}
 
 
 def _move(strategy: Any, before: Version, workers: int) -> float:

@@ -32,7 +32,8 @@ class GradientProjectionPlugin(StagedPlugin):
         space: How a space with several sources, such as patch tokens and prompts, joins them.
             "stacked" protects each. "summed" is the paper's, and protects only their sum.
             "random" is a control: it protects as many directions as "stacked", chosen at random.
-        protect_values: Whether value prefixes are protected too. The paper protects only keys.
+        protect_values: Whether value prefixes are protected too. By default they are not, as in
+            the paper, unless a checkpoint that protects them is loaded.
         project_step: Whether the optimizer's step is projected as well as the gradient. The
             paper projects only the gradient, which Adam, momentum and weight decay undo in part.
         num_samples: How many of a stage's images its activations are taken from.
@@ -46,7 +47,7 @@ class GradientProjectionPlugin(StagedPlugin):
         *,
         pool_key_threshold: float = 0.97,
         space: Literal["stacked", "summed", "random"] = "stacked",
-        protect_values: bool = True,
+        protect_values: bool | None = None,
         project_step: bool = True,
         num_samples: int = 768,
         consolidate_every: int = 300,
@@ -58,7 +59,8 @@ class GradientProjectionPlugin(StagedPlugin):
         self.threshold = threshold
         self.pool_key_threshold = pool_key_threshold
         self.space = space
-        self.protect_values = protect_values
+        self.protect_values = bool(protect_values)
+        self._values_unset = protect_values is None
         self.project_step = project_step
         self.num_samples = num_samples
         self.subspaces: dict[str, Subspace] = {}
@@ -70,6 +72,10 @@ class GradientProjectionPlugin(StagedPlugin):
     def settings(self) -> dict[str, Any]:
         names = ("threshold", "pool_key_threshold", "space", "protect_values", "project_step")
         return super().settings | {name: getattr(self, name) for name in (*names, "num_samples")}
+
+    def inherit_defaults(self, saved: dict[str, Any]) -> None:
+        if self._values_unset:
+            self.protect_values = saved["protect_values"]
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {

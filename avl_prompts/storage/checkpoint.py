@@ -14,8 +14,9 @@ from torch import Tensor
 
 from avl_prompts.storage.files import sole_writer, write_atomically
 from avl_prompts.storage.packing import pack, unpack
+from avl_prompts.storage.upgrades import upgraded_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _TENSOR_FILES = "tensors-" + 16 * "[0-9a-f]" + ".safetensors"
 
@@ -73,7 +74,7 @@ def read_checkpoint(folder: str | Path) -> dict[str, Any]:
     content = file.read_bytes()
     if _sha256(content) != digest:
         raise ValueError(f"{file} is truncated or damaged (its checksum differs)")
-    return unpack(manifest["state"], safetensors.torch.load(content))
+    return upgraded_checkpoint(unpack(manifest["state"], safetensors.torch.load(content)), version)
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -22,13 +23,17 @@ def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
         return {"$items": [[pack(key, tensors), item] for key, item in items]}
     if isinstance(value, list | tuple | range):
         return [pack(item, tensors, _below(path, i, tensors)) for i, item in enumerate(value)]
+    if isinstance(value, set):
+        return {"$set": pack(sorted(value), tensors, path)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, Integral):  # NumPy's, as labels often are.
+        return int(value)
     raise TypeError(
         f"Cannot save {path or 'the state'}, a {type(value).__name__}. State may hold tensors, "
-        "numbers, strings, None, lists and dictionaries."
+        "numbers, strings, None, lists, sets and dictionaries."
     )
 
 
@@ -38,6 +43,8 @@ def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
             return tensors[name]
         case {"$float": text}:
             return float(text)
+        case {"$set": members}:
+            return set(map(_key, members))
         case {"$items": items}:
             return {_key(key): unpack(item, tensors) for key, item in items}
         case dict():

@@ -1,7 +1,7 @@
 """The recommended recipe, as an Avalanche strategy."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
@@ -23,7 +23,7 @@ class BestPrompt(SinglePrompt):
     """
 
     default_epochs = 5
-    AUGMENT = CropAndFlip(min_area=0.6)
+    AUGMENT = CropAndFlip(min_area=0.6, flip=False)
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class BestPrompt(SinglePrompt):
         train_mb_size: int = 24,
         **options: Unpack[TemplateOptions],
     ) -> None:
+        self._augment_unset = "augment" not in options
         options.setdefault("augment", self.AUGMENT)
         plugins = options["plugins"] = list(options.get("plugins") or ())
         if class_statistics and not any(isinstance(p, ClassStatisticsPlugin) for p in plugins):
@@ -57,3 +58,8 @@ class BestPrompt(SinglePrompt):
             train_mb_size=train_mb_size,
             **options,
         )
+
+    def inherit_defaults(self, saved: dict[str, Any]) -> None:
+        if self._augment_unset:
+            flips = CropAndFlip(min_area=0.6, flip=True)
+            self.augment = flips if saved.get("augment") == repr(flips) else self.AUGMENT

@@ -1,18 +1,25 @@
 """Which classes compete, in training and in evaluation."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from avl_prompts.checks import check_choice, check_counts
-from avl_prompts.data.experiences import read_labels, whole_number
+from avl_prompts.data.experiences import item_labels, stream_length, whole_number
 
 Scenario = Literal["class", "task"]
 Labels = set[tuple[int, int]]
 _NEVER = -(2**62)
+
+
+class Origin(NamedTuple):
+    """An experience's index in its stream, and that stream's length if it is known."""
+
+    number: int
+    stream_length: int | None
 
 
 class SeenClasses:
@@ -29,6 +36,7 @@ class SeenClasses:
         self.recent_batches = recent_batches
         self.device = device
         self.history: list[Labels] = []  # The (class, task) pairs of each experience.
+        self.origins: list[Origin] = []
         self._batches = 0  # Of online streams. `_last_batch` has each class's latest.
         self._last_batch = torch.full((num_classes,), _NEVER, device=device)
         self._update_masks()
@@ -50,13 +58,15 @@ class SeenClasses:
             found.append(labels)
         return found
 
-    def add(self, labels: Labels) -> None:
+    def add(self, labels: Labels, experience: Any) -> None:
         self.history.append(labels)
+        self.origins.append(origin_of(experience))
         self._update_masks()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "history": [sorted(labels) for labels in self.history],
+            "origins": self.origins,
             "batches": self._batches,
             "last_batch": self._last_batch,
             "seen": self.evaluation_mask(None),
@@ -64,6 +74,7 @@ class SeenClasses:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history = [{(label, task) for label, task in labels} for labels in state["history"]]
+        self.origins = [Origin(*origin) for origin in state["origins"]]
         self._batches, saved = state["batches"], state["last_batch"]
         self._last_batch.fill_(_NEVER)[: len(saved)] = saved
         self._update_masks()
@@ -85,11 +96,6 @@ class SeenClasses:
         """For each task label, the latest experience that taught it, or -1."""
         return self._experiences[self._rows(tasks)]
 
-    def teachers(self) -> Tensor:
-        """For each class, the latest experience that taught it, or -1."""
-        latest = {label: i for i, labels in enumerate(self.history) for label, _ in labels}
-        return torch.tensor([latest.get(c, -1) for c in range(self.num_classes)]).to(self.device)
-
     def evaluation_mask(self, tasks: Tensor | None) -> Tensor:
         """The classes of each given task. Without a known task, all classes seen."""
         if tasks is not None:
@@ -99,17 +105,16 @@ class SeenClasses:
         streamed = self._last_batch != _NEVER
         return streamed | self._masks[0] if self.history else streamed
 
-    def training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Cross-entropy over the current experience's classes and any replayed labels."""
-        labels = labels.long()
-        return masked_cross_entropy(logits, labels, self._current.index_fill(0, labels, True))
+    def training_mask(self, labels: Tensor) -> Tensor:
+        """The current experience's classes, and any replayed labels."""
+        return self._current.index_fill(0, labels, True)
 
     def _read(self, experience: Any, known: Labels) -> Labels:
         """The experience's (class, task) pairs, checked against the head and `known` ones."""
         name = f"Experience {experience.logging().current_experience}"
         if len(experience.dataset) == 0:
             raise ValueError(f"{name} is empty")
-        labels = read_labels(experience.dataset, with_tasks=self.scenario == "task")
+        labels = set(item_labels(experience.dataset, with_tasks=self.scenario == "task"))
         self._check_range(name, {label for label, _ in labels})
         if self.scenario == "task":
             _check_one_task_per_label(known | labels)
@@ -146,8 +151,26 @@ class SeenClasses:
         return mask.to(self.device)
 
 
-def masked_cross_entropy(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    return F.cross_entropy(logits.masked_fill(~mask, -torch.inf), labels)
+class TaskLoss:
+    """Cross-entropy over the classes that compete in training. MIR sets `reduction`."""
+
+    def __init__(self, classes: SeenClasses) -> None:
+        self.classes = classes
+        self.reduction = "mean"
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        mask = self.classes.training_mask(labels.long())
+        return masked_cross_entropy(logits, labels.long(), mask, self.reduction)
+
+
+def masked_cross_entropy(
+    logits: Tensor, labels: Tensor, mask: Tensor, reduction: str = "mean"
+) -> Tensor:
+    return F.cross_entropy(logits.masked_fill(~mask, -torch.inf), labels, reduction=reduction)
+
+
+def origin_of(experience: Any) -> Origin:
+    return Origin(experience.logging().current_experience, stream_length(experience))
 
 
 def _check_one_task_per_label(labels: Labels) -> None:

@@ -9,7 +9,8 @@ import torch
 
 from avl_prompts.backbones.clip_loading import DEFAULT_CLIP, load_clip
 from avl_prompts.backbones.clip_towers import image_tower
-from avl_prompts.checks import check_choice, check_counts, check_positive
+from avl_prompts.backbones.loading import check_nothing_to_train
+from avl_prompts.checks import check_choice, check_counts, check_non_negative, check_positive
 from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.data.names import check_names_follow
 from avl_prompts.models.clip import CLIPModel, ImagePromptStart
@@ -41,6 +42,8 @@ class CLIPPrompt(PromptTemplate):
             tokens are much larger than word tokens, and at one rate the prompt hardly moves.
         first_task_lr: The first task's learning rate, if it differs from `lr`.
         schedule: "cosine" lowers the rate towards 0 within each task.
+        weight_decay: By default the optimizer's own, which for SGD is 0.
+        first_task_weight_decay: The first task's, if it differs from `weight_decay`.
     """
 
     default_epochs = 5
@@ -55,6 +58,9 @@ class CLIPPrompt(PromptTemplate):
             "first_task_lr": 0.001,
             "image_lr_scale": 1.0,
             "augment": CropAndFlip(),
+            "weight_decay": 2e-4,
+            "first_task_weight_decay": 5e-4,
+            "max_grad_norm": None,
         }
     )
 
@@ -70,6 +76,8 @@ class CLIPPrompt(PromptTemplate):
         schedule: Schedule = "cosine",
         lr: float = 0.005,
         image_lr_scale: float = 200.0,
+        weight_decay: float | None = None,
+        first_task_weight_decay: float | None = None,
         train_mb_size: int = 32,
         **options: Unpack[TemplateOptions],
     ) -> None:
@@ -77,8 +85,11 @@ class CLIPPrompt(PromptTemplate):
         check_choice("schedule", schedule, get_args(Schedule))
         check_counts(image_prompt_length=image_prompt_length or None)
         check_positive(lr=lr, first_task_lr=first_task_lr, image_lr_scale=image_lr_scale)
+        self.weight_decay, self.first_task_weight_decay = weight_decay, first_task_weight_decay
+        check_non_negative(**{name: value or 0 for name, value in self.training_settings.items()})
+        check_nothing_to_train(options.get("backbone", DEFAULT_CLIP))
         clip = load_clip(options.get("backbone", DEFAULT_CLIP))
-        options["backbone"] = image_tower(clip)
+        options["backbone"] = image_tower(clip).requires_grad_(False)
         options.setdefault("optimizer", _MOMENTUM_SGD)
         options.setdefault("augment", self.AUGMENT)
         rates = TaskSchedule((first_task_lr or lr) / lr, cosine=schedule == "cosine")
@@ -103,6 +114,30 @@ class CLIPPrompt(PromptTemplate):
             group = self.optimizer.param_groups[0]
             group["params"] = [p for p in group["params"] if p is not prompt]
             self.optimizer.add_param_group({"params": [prompt], "lr": lr * image_lr_scale})
+        self._own_groups = len(self.optimizer.param_groups)
+
+    @property
+    def training_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("weight_decay", "first_task_weight_decay")}
+
+    def inherit_defaults(self, saved: dict[str, Any]) -> None:
+        """`PAPER` once had no weight decay, and left clipping on."""
+        decays = self.training_settings
+        if decays.items() <= self.PAPER.items() and all(saved.get(k, 0) is None for k in decays):
+            self.weight_decay = self.first_task_weight_decay = None
+            self.max_grad_norm = self.max_grad_norm or saved.get("max_grad_norm")
+
+    def check_model_and_optimizer(
+        self, reset_optimizer_state: bool | None = None, **kwargs: Any
+    ) -> None:
+        super().check_model_and_optimizer(reset_optimizer_state, **kwargs)
+        decay, first = self.weight_decay, self.first_task_weight_decay
+        if first is not None and not self.clock.train_exp_counter:
+            decay = first
+        elif first is not None and decay is None:
+            decay = self.optimizer.defaults.get("weight_decay", 0)
+        for group in self.optimizer.param_groups[: self._own_groups] if decay is not None else ():
+            group["weight_decay"] = decay
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
         for experience in experiences:
@@ -111,6 +146,8 @@ class CLIPPrompt(PromptTemplate):
 
 class ZeroShotCLIP(CLIPPrompt):
     """CLIP as it was released, to compare with. `train` only notes which classes have arrived."""
+
+    takes_steps = False
 
     def __init__(
         self,

@@ -1,8 +1,10 @@
-"""`eval_every` for online streams."""
+"""`eval_every` for online streams, and for tasks that end early."""
 
 from typing import Any
 
 from avalanche.training.templates.base_sgd import PeriodicEval
+
+from avl_prompts.plugins.preview import as_if_ended
 
 
 class StreamPeriodicEval(PeriodicEval):
@@ -27,7 +29,14 @@ class StreamPeriodicEval(PeriodicEval):
             super().after_training_epoch(strategy, **kwargs)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        if strategy.clock.train_exp_epochs < strategy.train_epochs:
+            # Early stopping may have gone back to a model other than the one last evaluated.
+            self.do_final = self.eval_every >= 0
         if not strategy.online or self.eval_every == 0:
             super().after_training_exp(strategy, **kwargs)
         elif self.peval_mode != "iteration":
             self._maybe_peval(strategy, strategy.clock.train_exp_counter + 1, **kwargs)
+
+    def _peval(self, strategy: Any, **kwargs: Any) -> None:
+        with as_if_ended(strategy, kwargs.get("num_workers", 0)):  # Once for all the streams.
+            super()._peval(strategy, **kwargs)

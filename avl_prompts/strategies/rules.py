@@ -1,20 +1,26 @@
 """What the prompt strategies and the baselines share, so that their figures can be compared."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
+from avalanche.training.plugins import BiCPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avl_prompts import distributed
+from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attributes
 from avl_prompts.backbones.hardware import Precision
 from avl_prompts.backbones.preprocess import Augment, Preprocess
 from avl_prompts.checks import check_counts, check_positive
-from avl_prompts.data.experiences import is_online
+from avl_prompts.data.experiences import is_online, with_attributes
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.evaluation.evaluator import new_metrics
+from avl_prompts.learning import learning
+from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
+from avl_prompts.plugins.preview import as_if_ended
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
 from avl_prompts.strategies.guards import FiniteGuard, check_keywords
 from avl_prompts.strategies.online import check_online, of_one_kind
@@ -64,8 +70,13 @@ class SharedRules(_Template):
     """Checks streams, loads and prepares minibatches, and decides which classes compete."""
 
     default_epochs = 1
+    takes_steps = True
     needs_boundaries: str | None = None
     """What keeps the strategy from learning on online streams, named as a user would know it."""
+    network: Any
+    """The `FeatureModel` that is trained. Only iCaRL wraps it in a model of its own."""
+    unmasked_output: Tensor
+    """An evaluation minibatch's logits, those of the classes that do not compete included."""
 
     def set_rules(
         self,
@@ -80,7 +91,7 @@ class SharedRules(_Template):
         self.augment = augment
         self.max_grad_norm = max_grad_norm
         self.online = False  # Whether the latest call of `train` was given an online stream.
-        self.mid_training = False  # Whether that call is under way, or was cut short.
+        self.mid_training = False  # Whether that call is under way.
         self._guard = FiniteGuard(self.device)
         self._labels: list[Labels] = []
         self._eval_loss: Tensor | None = None
@@ -88,6 +99,10 @@ class SharedRules(_Template):
             StreamPeriodicEval(p.eval_every, p.peval_mode) if type(p) is PeriodicEval else p
             for p in self.plugins
         ]
+        for plugin in self.plugins:
+            if isinstance(plugin, ClassStatisticsPlugin):
+                plugin.attach(self.model)
+        adapt_parts(self)
 
     @property
     def train_epochs(self) -> int:
@@ -105,29 +120,31 @@ class SharedRules(_Template):
         An online stream is read once, and each sub-experience is checked when its turn comes.
         """
         check_keywords(kwargs, self.plugins)
-        first, experiences = of_one_kind(_as_iterable(experiences))
-        self.online = is_online(first)
-        if self.online:
-            check_online(self, eval_streams)
-            eval_streams = eval_streams or []  # Avalanche's default would read the stream ahead.
-        else:
-            experiences = list(experiences)
-            self.check_experiences(experiences)
-            self._labels = self.classes.check_training(experiences)
-        self._check_training(first)
-        self.mid_training = True
+        adapt_parts(self)
         with new_metrics(self.evaluator) as metrics:
-            super().train(experiences, eval_streams, **kwargs)
-        self.mid_training = False
+            try:
+                with self._guarding(), learning(self.network.identity):
+                    self._train(experiences, eval_streams, **kwargs)
+            finally:
+                self.mid_training = False
+                self._train_cleanup()
         return metrics
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        """Evaluate on an experience or a stream. Returns the metrics of this call."""
+        """Evaluate on an experience or a stream. Returns the metrics of this call.
+
+        In mid-task, it scores the model that the task would leave if it ended now.
+        """
         check_keywords(kwargs, self.plugins)
+        adapt_parts(self)
         experiences = list(_as_iterable(exp_list))
         self.check_experiences(experiences)
         self.classes.check_evaluation(experiences)
-        with new_metrics(self.evaluator) as metrics:
+        with (
+            as_if_ended(self, kwargs.get("num_workers", 0)),
+            learning(None),
+            new_metrics(self.evaluator) as metrics,
+        ):
             super().eval(experiences, **kwargs)
         return metrics
 
@@ -171,6 +188,53 @@ class SharedRules(_Template):
         super().eval_epoch(**kwargs)
         self._guard.check(self.model)
 
+    def _train(self, experiences: Any, eval_streams: Any, **kwargs: Any) -> None:
+        first, experiences = of_one_kind(_as_iterable(experiences))
+        self.online = is_online(first)
+        if self.online:
+            check_online(self, eval_streams)
+            eval_streams = eval_streams or []  # Avalanche's default would read the stream ahead.
+        else:
+            experiences = list(experiences)
+            self.check_experiences(experiences)
+            self._labels = self.classes.check_training(experiences)
+        check_parts(self, first, [] if self.online else self._labels, eval_streams)
+        self._check_training(first)
+        self.mid_training = True
+        super().train(experiences, eval_streams, **kwargs)
+
+    def _guarding(self) -> AbstractContextManager[None]:
+        """Around a call of `train`, to deal with what an exception leaves."""
+        raise NotImplementedError
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        self._stop_training = False  # Avalanche would carry a stop in the last epoch over.
+        self._complete_experience()
+        super()._before_training_exp(**kwargs)
+
+    def _before_eval_exp(self, **kwargs: Any) -> None:
+        self._complete_experience()
+        super()._before_eval_exp(**kwargs)
+
+    def _complete_experience(self) -> None:
+        if needs_attributes(self):
+            self.experience: Any = with_attributes(self.experience)
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        if not self.model.training:  # RWalk and BiC leave it in evaluation mode.
+            self.model.train()
+        super()._before_forward(**kwargs)
+
+    def _save_train_state(self) -> dict[str, Any]:
+        """Avalanche's evaluation drops the training step's values, which later plugins read."""
+        step = {name: getattr(self, name) for name in ("mbatch", "mb_output", "loss")}
+        return super()._save_train_state() | {"step": step}
+
+    def _load_train_state(self, state: dict[str, Any]) -> None:
+        super()._load_train_state(state)
+        for name, value in state["step"].items():
+            setattr(self, name, value)
+
     def _check_training(self, first: Any) -> None:
         """The last check before a call of `train` begins, given its first experience or None."""
 
@@ -182,6 +246,10 @@ class SharedRules(_Template):
 
     def _among_rivals(self, logits: Tensor) -> Tensor:
         """An evaluation minibatch's logits, with -inf for the classes that do not compete."""
+        for plugin in self.plugins:
+            if isinstance(plugin, BiCPlugin):
+                logits = plugin.bias_forward(logits)
+        self.unmasked_output = logits
         mask = self.classes.evaluation_mask(self._known_tasks()).expand_as(logits)
         # An image's own class joins in its loss, which so stays finite for tasks yet to come.
         own = mask.scatter(1, self.mb_y[:, None], True)

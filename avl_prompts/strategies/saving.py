@@ -1,6 +1,5 @@
 """A strategy's whole state, out and back in."""
 
-import copy
 import inspect
 import warnings
 from collections.abc import Collection
@@ -15,21 +14,22 @@ from torch import Tensor
 
 from avl_prompts.backbones.identity import check_same_backbone, identify
 from avl_prompts.evaluation.history import load_metric_state, metric_state
-from avl_prompts.optimizers import load_optimizer_state, optimizer_state
+from avl_prompts.optimizers import unnamed
+from avl_prompts.snapshot import Snapshot
 from avl_prompts.storage.settings import differences
 
 # What may differ from the checkpoint if the user says so. None of it shapes what was learned.
 CHANGEABLE = (
     *("lr", "train_mb_size", "train_epochs", "augment", "max_grad_norm", "precision"),
-    *("test_crop", "recent_batches"),
+    *("test_crop", "recent_batches", "weight_decay", "first_task_weight_decay"),
 )
 
 
 def collect_state(strategy: Any) -> dict[str, Any]:
     if strategy.mid_training:
         raise RuntimeError(
-            "Cannot save part-way through a call of train, nor after one that failed: the state "
-            "is not whole. Save between calls, such as on slices of a long stream."
+            "Cannot save part-way through a call of train: the state is not whole. Save between "
+            "calls, such as on slices of a long stream."
         )
     if unsaved := _unsaved_plugins(strategy):
         warnings.warn(
@@ -48,7 +48,9 @@ def collect_state(strategy: Any) -> dict[str, Any]:
         "classes": strategy.classes.state_dict(),
         "plugins": [plugin.state_dict() for plugin in _saved_plugins(strategy)],
         "unsaved_plugins": unsaved,
-        "optimizer": optimizer_state(strategy.optimizer, _named_parameters(strategy)),
+        "optimizer": strategy.optimizer_state.collect(
+            strategy.optimizer, named_parameters(strategy)
+        ),
         "metrics": metric_state(strategy.evaluator),
         "clock": {name: n for name, n in vars(strategy.clock).items() if isinstance(n, int)},
         "random": {"cpu": torch.get_rng_state()}
@@ -57,10 +59,34 @@ def collect_state(strategy: Any) -> dict[str, Any]:
 
 
 def restore_state(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> None:
-    """Every check comes before the first change."""
-    _check(strategy, state, [allow] if isinstance(allow, str) else allow)
-    model = strategy.model
-    model.restore(state["weights"])
+    """A checkpoint that is refused changes nothing."""
+    snapshot = Snapshot([strategy, *strategy.plugins], strategy.device, skip=[strategy.queries])
+    try:
+        allow = [allow] if isinstance(allow, str) else allow
+        _inherit_defaults(strategy, state["settings"], allow)
+        _check(strategy, state, allow)
+        _load(strategy, state)
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+def _inherit_defaults(strategy: Any, saved: dict[str, Any], allow: Collection[str]) -> None:
+    """Where a default has changed and the user has set nothing, the checkpoint's value holds."""
+    if saved["model"] == type(strategy.model).__name__:
+        strategy.inherit_defaults({k: v for k, v in saved.items() if k not in allow})
+    for plugin in strategy.plugins:
+        if hasattr(plugin, "inherit_defaults") and (own := saved.get(type(plugin).__name__)):
+            plugin.inherit_defaults(own)
+
+
+def _load(strategy: Any, state: dict[str, Any]) -> None:
+    model, optimizer = strategy.model, strategy.optimizer
+    others = unnamed(optimizer, named_parameters(strategy))
+    try:
+        model.restore(state["weights"])
+    except RuntimeError as error:
+        raise ValueError(f"The checkpoint does not fit the model: {error}") from error
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in state["frozen"]).grad = None
     strategy.classes.load_state_dict(state["classes"])
@@ -71,14 +97,13 @@ def restore_state(strategy: Any, state: dict[str, Any], allow: Collection[str]) 
         if hasattr(plugin, "resume"):
             plugin.resume(strategy)
     same_rate = state["settings"]["lr"] == strategy.lr
-    parameters = _named_parameters(strategy)
-    load_optimizer_state(strategy.optimizer, parameters, state["optimizer"], same_rate)
+    named = named_parameters(strategy)
+    strategy.optimizer_state.load(optimizer, named, others, state["optimizer"], same_rate)
     load_metric_state(strategy.evaluator, state["metrics"])
     vars(strategy.clock).update(state["clock"])
     torch.set_rng_state(state["random"]["cpu"])
     if strategy.device.type == "cuda" and "cuda" in state["random"]:
         torch.cuda.set_rng_state(state["random"]["cuda"], strategy.device)
-    strategy.mid_training = False
 
 
 def _check(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> None:
@@ -106,10 +131,6 @@ def _check(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> None
         raise ValueError(f"The checkpoint has {count} classes, more than the strategy's head")
     if strategy.takes_class_names and strategy.class_names[:count] != names:
         raise ValueError(f"class_names must begin with the checkpoint's: {names}")
-    try:
-        copy.deepcopy(strategy.model).restore(state["weights"])
-    except RuntimeError as error:
-        raise ValueError(f"The checkpoint does not fit the model: {error}") from error
 
 
 def _settings(strategy: Any) -> dict[str, Any]:
@@ -134,7 +155,7 @@ def _settings(strategy: Any) -> dict[str, Any]:
             for name, value in strategy.optimizer.defaults.items()
             if name in ("betas", "eps", "weight_decay", "momentum", "nesterov", "amsgrad")
         },
-        "parameter_groups": len(strategy.optimizer.param_groups),
+        **strategy.training_settings,
         "plugins": [type(plugin).__name__ for plugin in plugins],
         **{type(plugin).__name__: getattr(plugin, "settings", None) for plugin in plugins},
     }
@@ -163,7 +184,7 @@ def _unsaved_plugins(strategy: Any) -> list[str]:
     ]
 
 
-def _named_parameters(strategy: Any) -> dict[str, Tensor]:
+def named_parameters(strategy: Any) -> dict[str, Tensor]:
     parameters = dict(strategy.model.named_parameters())
     for number, plugin in enumerate(_saved_plugins(strategy)):
         own = plugin.own_parameters() if hasattr(plugin, "own_parameters") else {}

@@ -1,6 +1,7 @@
 """The Avalanche template that all prompt strategies share."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from avl_prompts import distributed
 from avl_prompts.backbones.hardware import Precision, resolve_device, resolve_dtype
+from avl_prompts.backbones.loading import check_nothing_to_train
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
 from avl_prompts.data.augment import PAPERS_AUGMENT
@@ -19,13 +21,14 @@ from avl_prompts.data.names import extended_names
 from avl_prompts.distributed import Shard
 from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
 from avl_prompts.models.base import PromptModel
-from avl_prompts.optimizers import adam, add_parameters
+from avl_prompts.optimizers import OptimizerState, adam, add_parameters
 from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
-from avl_prompts.strategies.classes import Scenario, SeenClasses
+from avl_prompts.strategies.classes import Scenario, SeenClasses, TaskLoss
 from avl_prompts.strategies.queries import QueryCache
 from avl_prompts.strategies.resting import resting_rows
+from avl_prompts.strategies.rollback import Rollback
 from avl_prompts.strategies.rules import PevalMode, SharedOptions, SharedRules, check_options
-from avl_prompts.strategies.saving import collect_state, restore_state
+from avl_prompts.strategies.saving import collect_state, named_parameters, restore_state
 
 
 class TemplateOptions(SharedOptions, total=False):
@@ -96,6 +99,7 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
     ) -> None:
         sizes = {"train_mb_size": train_mb_size, "eval_mb_size": eval_mb_size}
         check_options(optimizer, lr, max_grad_norm, train_epochs=train_epochs, **sizes)
+        check_nothing_to_train(backbone)
         device = resolve_device(device)
         distributed.join(device)
         dtype = resolve_dtype(precision, device)
@@ -104,15 +108,18 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         distributed.copy_from_main(model.parameters())
         classes = SeenClasses(model.head.out_features, scenario, recent_batches, device)
         self.needs_boundaries = model.needs_boundaries
+        self.network = model
         self.lr = lr
+        self.optimizer_state = OptimizerState()
         self.class_names: list[str] | None = None
         self.shard = Shard()  # This process's rows of the current minibatch.
-        self._queries = QueryCache(query_cache_mb)
+        self.queries = QueryCache(query_cache_mb)
+        self._rollback = Rollback(self, self.queries)
         self._method_loss: Tensor | float = 0.0
         super().__init__(
             model=model,
             optimizer=optimizer(model.parameters(), lr=lr),
-            criterion=classes.training_loss,
+            criterion=TaskLoss(classes),
             train_epochs=train_epochs,
             device=device,
             plugins=plugins,
@@ -150,6 +157,14 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         restore_state(self, state, allow)
         return state["extra"]
 
+    @property
+    def training_settings(self) -> dict[str, Any]:
+        """The method's own settings that shape training and not the model, for checkpoints."""
+        return {}
+
+    def inherit_defaults(self, saved: dict[str, Any]) -> None:
+        """Take a checkpoint's value for each unset keyword whose default has ever changed."""
+
     def check_model_and_optimizer(
         self, reset_optimizer_state: bool | None = None, **kwargs: Any
     ) -> None:
@@ -157,11 +172,11 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
             reset_optimizer_state = not self.online
         if not self.online:
             labels = self._labels.pop(0)
-            self.classes.add(labels)
+            self.classes.add(labels, self.experience)
             self.model.begin_experience({label for label, _ in labels})
         add_parameters(self.optimizer, self.model.parameters())
         if reset_optimizer_state:
-            self.optimizer.state.clear()
+            self.optimizer_state.reset(self.optimizer)
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         return self.model if model is None else model
@@ -189,6 +204,7 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
             self.mb_output = self._for_metrics(self.mb_output.detach())
 
     def optimizer_step(self) -> None:
+        self._claim_optimizer_state()
         with resting_rows(self.optimizer, self.model.head.parameters() if self.online else ()):
             super().optimizer_step()
 
@@ -199,7 +215,7 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
             self.model.backbone.hold(None)
 
     def eval_epoch(self, **kwargs: Any) -> None:
-        self._queries.follow(self.model.backbone)
+        self.queries.follow(self.model.backbone)
         try:
             super().eval_epoch(**kwargs)
         finally:
@@ -218,8 +234,28 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         distributed.copy_from_main(self.model.parameters())
         super()._before_training(**kwargs)
 
+    def _guarding(self) -> AbstractContextManager[None]:
+        return self._rollback.guarding()
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        self._rollback.begin_experience()
+        super()._before_training_exp(**kwargs)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        super()._after_training_exp(**kwargs)
+        self._rollback.between_experiences = True
+
+    def _after_training(self, **kwargs: Any) -> None:
+        self._rollback.between_experiences = False
+        super()._after_training(**kwargs)
+
+    def _claim_optimizer_state(self) -> None:
+        if self.optimizer_state.waiting:
+            self.optimizer_state.claim(self.optimizer, named_parameters(self))
+
     def _before_forward(self, **kwargs: Any) -> None:
         super()._before_forward(**kwargs)
+        self._claim_optimizer_state()
         self.model.backbone.hold(self.mb_x)  # A plugin's own pass then repeats no query.
 
     def _unpack_minibatch(self) -> None:
@@ -234,11 +270,11 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         if backbone.compiled_sizes and self.device.type == "cuda":
             torch.compiler.cudagraph_mark_step_begin()
         reuses = self.model.uses_query and not self.is_training
-        key = self._queries.key(self.mb_x) if reuses else None
+        key = self.queries.key(self.mb_x) if reuses else None
         super()._unpack_minibatch()
         if key is not None:
             x = self.mb_x
-            backbone.hold(x, self._queries.get(key, lambda: backbone.embed_and_query(x)[1]))
+            backbone.hold(x, self.queries.get(key, lambda: backbone.embed_and_query(x)[1]))
 
     def _for_metrics(self, logits: Tensor) -> Tensor:
         """From here on, logits and labels are those of all processes, so any metric is right."""

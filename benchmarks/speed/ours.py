@@ -35,6 +35,8 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
     else:
         options["backbone"] = timm.create_model(setup.architecture, img_size=setup.image_size)
         options["num_classes"] = classes
+    if method.startswith("dualprompt"):  # The plain version learns its keys too.
+        options |= DualPrompt.PAPER
     if method == "contrastive":
         options["plugins"] = [PromptContrastPlugin()]
     return STRATEGIES[method.removesuffix("-pgp")](

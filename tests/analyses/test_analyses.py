@@ -4,11 +4,14 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.logging import TensorboardLogger, TextLogger
 from helpers import (
     ACCURACY,
     OwnModule,
     colour_benchmark,
+    colour_images,
     gaussian_colours,
     images_of,
     make,
@@ -18,6 +21,7 @@ from helpers import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 
 from avl_prompts import (
     L2P,
@@ -188,3 +192,24 @@ def test_a_figure_draws_its_values_and_keeps_names_as_text():
     (ax,) = figure.axes
     assert ax.lines[0].get_ydata().tolist() == values[:50].tolist()
     assert [text.get_text() for text in ax.get_legend().get_texts()] == [name]
+
+
+def domains(seed):
+    """The same six classes, as they are, inverted, and with their channels turned."""
+    x, y = colour_images(seed=seed)
+    return [AvalancheDataset([TensorDataset(d, y)]) for d in (x // 2, 255 - x // 2, x.roll(1, 1))]
+
+
+def test_on_a_stream_of_domains_the_right_expert_is_the_domains():
+    benchmark = benchmark_from_datasets(train=domains(0), test=domains(1))
+    strategy = make(DualPrompt)
+    for learned, experience in enumerate(benchmark.train_stream, start=1):
+        strategy.train(experience)
+        picks = [strategy.model.selection(images_of(e)) for e in benchmark.test_stream[:learned]]
+        truth = sum(chosen[:, i].double().mean() for i, chosen in enumerate(picks)) / learned
+        found = task_identification(strategy, benchmark.test_stream)
+        assert found.task_accuracy == pytest.approx(truth.item())
+    assert truth > 0.5
+    mixed = benchmark_from_datasets(test=domains(1)[:1]).test_stream
+    with pytest.raises(ValueError, match="one experience for each training experience"):
+        task_identification(strategy, mixed)

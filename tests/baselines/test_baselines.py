@@ -18,7 +18,7 @@ from helpers import (
 from torch.testing import assert_close
 
 from avl_prompts import SinglePrompt, baselines
-from avl_prompts.baselines.bic import WorkingBiCPlugin
+from avl_prompts.adapters.bic import BiCPlugin
 
 BUFFERED = [baselines.Replay, baselines.DERPlusPlus, baselines.BiC, baselines.ICaRL, baselines.AGEM]
 ALL = [baselines.Naive, baselines.EWC, baselines.LwF, *BUFFERED, baselines.JointTraining]
@@ -106,7 +106,7 @@ def test_lwf_distils_every_earlier_task():
 def test_bic_distils_over_classes_and_patches_nothing():
     new, old = torch.randn(2, 5, 3)
     expected = -((old / 2).softmax(dim=1) * F.log_softmax(new / 2, dim=1)).sum(dim=1).mean()
-    assert_close(WorkingBiCPlugin().cross_entropy(new, old), expected)
+    assert_close(BiCPlugin().cross_entropy(new, old), expected)
     assert avalanches_bic.MultiStepLR is torch.optim.lr_scheduler.MultiStepLR
 
 

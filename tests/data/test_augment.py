@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torchvision.ops import roi_align
 from torchvision.transforms import RandomResizedCrop
 
 from avl_prompts import CropAndFlip
@@ -56,3 +57,26 @@ def test_an_area_of_one_keeps_whole_images_and_draws_nothing():
 def test_shrinking_averages_fine_detail():
     stripes = (torch.arange(256.0) % 2).expand(4, 1, 256, 256)
     assert (CropAndFlip(0.5)(stripes, (8, 8)) - 0.5).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (32, 32), (50, 90), (100, 33)])
+@pytest.mark.parametrize("min_area", [0.05, 1.0])
+def test_crops_are_resampled_as_by_roi_align(shape, min_area):
+    augment, x = CropAndFlip(min_area, flip=False), 255 * torch.rand(16, 3, *shape)
+    with torch.random.fork_rng(devices=[]):
+        expected = roi_align(x, augment.boxes(x), (32, 24), aligned=True)
+    torch.testing.assert_close(augment(x, (32, 24)), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.cuda
+def test_deterministic_mode_takes_no_more_memory(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    x = torch.rand(24, 3, 256, 256, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    torch.use_deterministic_algorithms(True)
+    try:
+        CropAndFlip()(x, (224, 224))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.cuda.max_memory_allocated() - start < 10 * x.nbytes

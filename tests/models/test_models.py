@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import colour_benchmark, images_of, make, same_weights, tiny_vit, weights_of
+from helpers import Hooks, colour_benchmark, images_of, make, same_weights, tiny_vit, weights_of
 from torch.testing import assert_close
 
 from avl_prompts import L2P, DualPrompt, SinglePrompt
@@ -44,7 +44,7 @@ def test_l2p_equals_the_method_written_out_per_image():
 
 def test_dualprompt_routes_each_image_among_the_experts_in_use():
     vit = tiny_vit(num_classes=0).eval()
-    model, x = make(DualPrompt, backbone=vit).model, torch.randn(3, 3, 16, 16)
+    model, x = make(DualPrompt, keys="learned", backbone=vit).model, torch.randn(3, 3, 16, 16)
     model.begin_experience()
     model.begin_experience()
     for expert, query in zip(model.experts, vit(x).detach(), strict=False):
@@ -62,6 +62,30 @@ def test_dualprompt_routes_each_image_among_the_experts_in_use():
     features, key_loss = model.training_features(x)
     assert_close(features, under[1])
     assert_close(key_loss, 1 - F.cosine_similarity(vit(x), vit(x)[1:2]).mean())
+
+
+def test_a_solved_key_is_the_mean_unit_query_and_steps_compute_no_query():
+    passes = []
+    hooks = Hooks(before_forward=lambda s: passes.clear(), after_update=lambda s: one(passes))
+
+    def one(passes):
+        assert len(passes) == 1
+
+    strategy, benchmark = make(DualPrompt, plugins=[hooks]), colour_benchmark()
+    strategy.model.backbone.register_forward_hook(lambda *_: passes.append(1))
+    strategy.train(benchmark.train_stream)
+    vit = tiny_vit()
+    for expert, experience in zip(strategy.model.experts, benchmark.train_stream, strict=False):
+        x = strategy.preprocess(images_of(experience))
+        queries = vit.forward_head(vit.forward_features(x), pre_logits=True)
+        assert_close(expert.key, (queries / queries.norm(dim=1, keepdim=True)).mean(dim=0))
+
+
+def test_the_key_losss_settings_ask_for_learned_keys():
+    assert not make(DualPrompt, key_images=2).model.solves_keys
+    assert not make(DualPrompt, key_loss_weight=1.0).model.solves_keys
+    with pytest.raises(ValueError, match="Solved keys have no loss"):
+        make(DualPrompt, keys="solved", key_images=2)
 
 
 def test_an_expert_starts_from_the_last_and_then_stays_fixed():

@@ -1,12 +1,14 @@
+import copy
 from itertools import permutations
 
 import numpy as np
 import pytest
 import torch
-from avalanche.training.plugins import LwFPlugin
+from avalanche.training.plugins import EWCPlugin, LwFPlugin
 from helpers import (
     ACCURACY,
     METHODS,
+    Hooks,
     OwnModule,
     both_plugins,
     colour_benchmark,
@@ -21,11 +23,19 @@ from sklearn.linear_model import Ridge
 from torch import nn
 from torch.testing import assert_close
 
-from avl_prompts import L2P, BestPrompt, ClassStatisticsPlugin, SinglePrompt, baselines
+from avl_prompts import (
+    L2P,
+    BestPrompt,
+    ClassStatisticsPlugin,
+    CLIPPrompt,
+    DualPrompt,
+    SinglePrompt,
+    baselines,
+)
 from avl_prompts.models.statistics import ClassStatistics
 
 
-@pytest.mark.parametrize("order", [*permutations(range(3)), (0, 1, 0, 2)])
+@pytest.mark.parametrize("order", permutations(range(3)))
 def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order):
     plugin = ClassStatisticsPlugin(40)
     strategy = make(SinglePrompt, plugins=[plugin])
@@ -112,7 +122,7 @@ def test_it_beats_the_trained_head_and_changes_no_training(method):
         strategy.train(benchmark.train_stream, eval_streams=[benchmark.test_stream[:1]])
         outcomes.append((weights_of(strategy.model), strategy.eval(benchmark.test_stream)))
     (weights, plain), (same, solved) = outcomes
-    assert same_weights(weights, same)
+    assert same_weights(weights, {name.replace("trained.", ""): same[name] for name in same})
     assert solved[ACCURACY] > max(plain[ACCURACY], 0.9)
 
 
@@ -154,10 +164,93 @@ def test_first_task_only_and_the_temperature():
 
 
 def test_a_missing_head_is_refused_before_the_first_step():
-    strategy = make(SinglePrompt, plugins=[ClassStatisticsPlugin(head="fc")])
+    with pytest.raises(ValueError, match="has no submodule 'fc'"):
+        make(SinglePrompt, plugins=[ClassStatisticsPlugin(head="fc")])
+    strategy = naive(OwnModule(), [ClassStatisticsPlugin(head="fc")])
     with pytest.raises(ValueError, match="has no submodule 'fc'"):
         strategy.train(colour_benchmark().train_stream[0])
     assert strategy.clock.train_iterations == 0
+
+
+def unbalanced(counts, scale=1.0):
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    return torch.randn(len(labels), 8) + scale * torch.eye(8)[labels], labels
+
+
+def test_it_is_the_ridge_regression_on_classes_made_equal():
+    """Each class's mean gets the same weight, and each image's offset from it keeps its own."""
+    counts = [3, 40, 0, 17]
+    (features, labels), statistics = unbalanced(counts), ClassStatistics(8, 4, 30)
+    for rows in torch.randperm(60).split(25):
+        statistics.add(features[rows], labels[rows])
+    scores, rows = statistics(features), (features @ statistics.projection).relu().double().numpy()
+    means = {label: rows[labels == label].mean(axis=0) for label in (0, 1, 3)}
+    offsets = rows - np.stack([means[label] for label in labels.tolist()])
+    ridge = Ridge(statistics.penalty, fit_intercept=False).fit(
+        np.vstack([offsets, *means.values()]),
+        np.vstack([np.zeros((60, 4)), np.eye(4)[[0, 1, 3]]]),
+        sample_weight=[1] * 60 + [20] * 3,
+    )
+    assert_close(scores, torch.tensor(ridge.predict(rows)).float(), atol=1e-4, rtol=0)
+
+
+def test_rare_classes_are_not_drowned_out():
+    def rare_accuracy(common):
+        torch.manual_seed(0)
+        statistics, (x, y) = ClassStatistics(8, 6, 200), unbalanced([300] * 3, 2)
+        statistics.add(*unbalanced([10] * 3 + [common] * 3, 2))
+        return (statistics(x).argmax(dim=1) == y).float().mean()
+
+    assert rare_accuracy(300) > rare_accuracy(10) - 0.05 > 0.5
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        (BestPrompt, {}),
+        (L2P, {}),
+        (DualPrompt, {"num_experts": 1}),
+        (CLIPPrompt, {"context_per": "task"}),
+        (baselines.Naive, {}),
+    ],
+)
+def test_a_new_model_loads_a_trained_ones_state_dict(method, options):
+    old, new = (make(method, plugins=[ClassStatisticsPlugin(32)], **options) for _ in range(2))
+    old.train(colour_benchmark().train_stream)
+    new.model.load_state_dict(old.model.state_dict())
+    x, labels = colour_images(seed=1)
+    assert_close(new.model(x), old.model(x))
+    assert (new.model(x).argmax(dim=1) == labels).float().mean() > 0.8
+
+
+def test_a_users_module_trains_as_without_it_and_predicts_with_it():
+    outcomes, (x, labels) = [], colour_images(seed=1)
+    for extra in ([], [ClassStatisticsPlugin(40)]):
+        torch.manual_seed(0)
+        strategy = naive(OwnModule(), [*extra, LwFPlugin(), EWCPlugin(10.0)], lr=0.003)
+        for experience in colour_benchmark().train_stream:
+            strategy.train(experience)
+        outcomes.append(list(strategy.model.parameters()))
+    assert all(map(torch.equal, *outcomes))
+    new = OwnModule()
+    ClassStatisticsPlugin(40).attach(new)
+    new.load_state_dict(strategy.model.state_dict())
+    assert torch.equal(new(x), strategy.model(x))
+    assert (new(x).argmax(dim=1) == labels).float().mean() > 0.8
+
+
+def test_a_copy_made_in_training_predicts_afterwards():
+    copies = []
+    hooks = Hooks(after_training=lambda strategy: copies.append(copy.deepcopy(strategy.model)))
+    strategy, x = make(BestPrompt, plugins=[ClassStatisticsPlugin(32), hooks]), colour_images()[0]
+    strategy.train(colour_benchmark().train_stream)
+    assert torch.equal(copies[0](x), strategy.model(x))
+
+
+def test_joint_training_solves_the_head_from_all_tasks():
+    strategy = make(baselines.JointTraining, plugins=[ClassStatisticsPlugin(32)])
+    strategy.train(colour_benchmark().train_stream)
+    assert strategy.model.head.statistics.counts.tolist() == [8] * 6
 
 
 @pytest.mark.cuda

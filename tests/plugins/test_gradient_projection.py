@@ -61,7 +61,7 @@ def protected_shares(method, plugin, **options):
 @pytest.mark.parametrize("space", ["stacked", "summed"])
 @pytest.mark.parametrize("method", METHODS)
 def test_steps_stay_out_of_the_protected_subspace(method, space, optimizer):
-    plugin = GradientProjectionPlugin(space=space)
+    plugin = GradientProjectionPlugin(space=space, protect_values=True)
     shares = protected_shares(method, plugin, **OPTIMIZERS[optimizer])
     assert len(shares) == {L2P: 2, CLIPPrompt: 1}.get(method, 10)
     assert all(min(subspace.ranks) > 0 for subspace in plugin.subspaces.values())
@@ -80,6 +80,11 @@ def test_projecting_only_the_gradient_suffices_for_plain_sgd():
     assert max(shares.values()) < 1e-3
 
 
+def test_by_default_only_keys_are_protected():
+    shares = protected_shares(DualPrompt, GradientProjectionPlugin())
+    assert sorted(shares) == [f"layer{layer}.keys" for layer in range(5)]
+
+
 def second_task_changes(plugins):
     """How far each prompt moves in a second task, and how far the first task's features do."""
     vit = tiny_vit(embed_dim=64)  # 2 images of 5 tokens leave room in 32 channels and 20 slots.
@@ -95,7 +100,7 @@ def second_task_changes(plugins):
 
 
 def test_full_protection_moves_the_prompts_and_not_the_old_features():
-    moved, drift = second_task_changes([GradientProjectionPlugin(threshold=1.0)])
+    moved, drift = second_task_changes([GradientProjectionPlugin(1.0, protect_values=True)])
     assert moved > 0.05
     assert drift < 1e-4
 

@@ -36,7 +36,8 @@ def test_training_reaches_the_authors_logits(method):
     trace = part(f"{method.__name__.lower()}.")
     vit = VisionTransformer(32, 8, embed_dim=48, depth=6, num_heads=3, num_classes=4)
     vit.load_state_dict(part("vit."))
-    strategy = make(method, backbone=vit, num_classes=4, lr=0.01, train_mb_size=1)
+    paper = getattr(method, "PAPER", {})
+    strategy = make(method, backbone=vit, num_classes=4, lr=0.01, train_mb_size=1, **paper)
     model = strategy.model
     model.head.load_state_dict({name: trace[f"head.{name}"] for name in ("weight", "bias")})
     with torch.no_grad():

@@ -10,11 +10,13 @@ from helpers import (
     colour_images,
     make,
     same_weights,
+    tiny_vit,
     weights_of,
 )
+from torch import nn
 from torch.utils.data import TensorDataset
 
-from avl_prompts import L2P, DualPrompt, GradientProjectionPlugin, SinglePrompt
+from avl_prompts import L2P, DualPrompt, GradientProjectionPlugin, SinglePrompt, baselines
 
 
 def stream_of(*parts):
@@ -135,3 +137,38 @@ def test_a_non_finite_loss_stops_the_run_and_reaches_no_state(method):
     assert same_weights({name: s.basis for name, s in plugin.subspaces.items()}, bases)
     with pytest.raises(FloatingPointError, match="non-finite loss"):
         strategy.eval(stream[1])
+
+
+class LoRA(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.down = layer, nn.Linear(layer.in_features, 2, bias=False)
+        self.up = nn.Linear(2, layer.out_features, bias=False)
+
+    def forward(self, x):
+        return self.layer(x) + self.up(self.down(x))
+
+
+def with_lora(freeze):
+    vit = tiny_vit().requires_grad_(not freeze)
+    vit.blocks[1].attn.qkv = LoRA(vit.blocks[1].attn.qkv)
+    return vit
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_backbone_with_layers_to_train_is_not_frozen_in_silence(freeze):
+    with pytest.raises(ValueError, match=r"would not train blocks\.1\.attn\.qkv\."):
+        make(L2P, backbone=with_lora(freeze))
+    vit, x = with_lora(freeze).requires_grad_(False), torch.randn(2, 3, 16, 16)
+    backbone = make(L2P, backbone=vit).model.backbone
+    expected = vit.forward_head(vit.forward_features(x), pre_logits=True)
+    torch.testing.assert_close(backbone(backbone.embed(x)), expected)
+
+
+def test_a_baseline_trains_only_what_the_user_left_trainable():
+    strategy = make(baselines.Naive, backbone=with_lora(True), image_size=32)
+    before = weights_of(strategy.model.backbone.vit)
+    strategy.train(colour_benchmark().train_stream[0])
+    after = weights_of(strategy.model.backbone.vit)
+    moved = {name for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {"blocks.1.attn.qkv.down.weight", "blocks.1.attn.qkv.up.weight"}

@@ -184,3 +184,20 @@ def test_pairings_that_cannot_work_are_refused():
         strategy = make(CLIPPrompt, image_prompt_length=0, plugins=[plugin])
         with pytest.raises(ValueError, match="lists no prompt"):
             strategy.train(colour_benchmark().train_stream)
+
+
+def test_the_papers_settings_decay_the_weights_and_do_not_clip():
+    """Against SGD's first step of each task, which has no momentum yet."""
+    steps = []
+
+    def note(strategy):
+        prompt = strategy.model.image_prompt
+        prompt.grad.fill_(0.5)  # Its norm is far above 1.
+        steps.append(prompt.detach().double())
+
+    hooks = Hooks(before_update=note, after_update=note)
+    options = {"optimizer": partial(torch.optim.SGD, momentum=0.9), "train_mb_size": 16}
+    options |= {"lr": 1.0, "first_task_lr": 1.0, "plugins": [hooks]}
+    make(CLIPPrompt, **CLIPPrompt.PAPER | options).train(colour_benchmark().train_stream)
+    for start, end, decay in zip(steps[::2], steps[1::2], (5e-4, 2e-4, 2e-4), strict=True):
+        torch.testing.assert_close(end, start - 0.5 - decay * start, atol=1e-6, rtol=0)

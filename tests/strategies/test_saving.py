@@ -1,6 +1,7 @@
 import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark
+from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import bwt_metrics, forgetting_metrics
 from avalanche.training.plugins import LwFPlugin
 from helpers import (
@@ -170,6 +171,55 @@ def test_state_that_cannot_be_saved_is_not_lost_in_silence(tmp_path):
     hooks = Hooks(after_training_exp=lambda strategy: strategy.save(tmp_path))
     with pytest.raises(RuntimeError, match="part-way"):
         make(L2P, plugins=[hooks]).train(colour_benchmark().train_stream[0])
+
+
+class Scale(SupervisedPlugin):
+    """A user's plugin, which trains a parameter of its own in a group of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(6))
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+    def before_training(self, strategy, **kwargs):
+        if len(strategy.optimizer.param_groups) == 1:
+            strategy.optimizer.add_param_group({"params": [self.scale], "lr": 0.1})
+
+    def after_forward(self, strategy, **kwargs):
+        strategy.mb_output = strategy.mb_output * self.scale
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("online", [False, True])
+def test_a_users_parameter_group_goes_on(early, online, tmp_path):
+    def build():
+        strategy = make(SinglePrompt, plugins=[Scale(), PromptContrastPlugin()], train_mb_size=4)
+        if early:
+            strategy.plugins[0].before_training(strategy)
+        return strategy
+
+    benchmark = gaussian_colours(epochs=0.5, batch_size=4) if online else colour_benchmark()
+    parts = [benchmark.train_stream[i : i + 1] for i in range(3)]
+    resumed = assert_resumes(build, parts, benchmark.test_stream, tmp_path)
+    resumed.load(tmp_path)
+    assert resumed.optimizer.param_groups[1]["params"][0] is resumed.plugins[0].scale
+    assert (resumed.plugins[0].scale != 1).all()
+
+
+def test_a_setting_that_the_user_names_is_not_taken_from_the_checkpoint(tmp_path):
+    plugins = [GradientProjectionPlugin(protect_values=True)]
+    make(DualPrompt, keys="learned", plugins=plugins).save(tmp_path)
+    plugin = GradientProjectionPlugin()
+    with pytest.raises(ValueError, match="keys was 'learned' and is now 'solved'"):
+        make(DualPrompt, keys="solved", plugins=[plugin]).load(tmp_path)
+    assert not plugin.protect_values
+    with pytest.raises(ValueError, match="protect_values was True and is now False"):
+        make(DualPrompt, plugins=[GradientProjectionPlugin(protect_values=False)]).load(tmp_path)
 
 
 @pytest.mark.parametrize("method", METHODS)

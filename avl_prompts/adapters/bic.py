@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
-from avalanche.training.plugins import BiCPlugin
+from avalanche.training import plugins
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.data import TensorDataset
 
-from avl_prompts.data.experiences import ordered_loader
+from avl_prompts.adapters.base import FinishesTask, view
+from avl_prompts.data.experiences import ordered_loader, with_dataset
 from avl_prompts.probing import evaluating
 
 
@@ -22,7 +23,7 @@ def _scheduler(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:
 
 # Avalanche's own code, without the `verbose` argument that torch has dropped. Its module stays
 # as it is.
-_shipped = BiCPlugin.bias_correction_step
+_shipped = plugins.BiCPlugin.bias_correction_step
 _fit_bias = FunctionType(
     _shipped.__code__,
     _shipped.__globals__ | {"MultiStepLR": _scheduler},
@@ -30,12 +31,23 @@ _fit_bias = FunctionType(
 )
 
 
-class WorkingBiCPlugin(BiCPlugin):
+class BiCPlugin(FinishesTask, plugins.BiCPlugin):
     _fewest = 0
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         self._fewest = min(Counter(map(int, strategy.experience.dataset.targets)).values())
-        super().before_train_dataset_adaptation(strategy, **kwargs)
+        # It assigns to the experience's dataset, which some refuse and others would keep.
+        rest = SimpleNamespace(dataset=strategy.experience.dataset)
+        super().before_train_dataset_adaptation(view(strategy, experience=rest), **kwargs)
+        strategy.experience = with_dataset(strategy.experience, rest.dataset)
+
+    def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
+        """The strategy has applied `bias_forward`, before it masked the logits."""
+
+    def _classes_groups(self, strategy: Any) -> Any:
+        """It numbers tasks by the clock, and would compare that with an index in the stream."""
+        task = SimpleNamespace(current_experience=strategy.clock.train_exp_counter)
+        return super()._classes_groups(SimpleNamespace(experience=task))
 
     def get_group_lengths(self, num_groups: int) -> list[int]:
         """Avalanche would hold out every image of a class that is smaller than its share."""
@@ -56,5 +68,5 @@ class WorkingBiCPlugin(BiCPlugin):
             ]
         logits = AvalancheDataset([TensorDataset(*map(torch.cat, zip(*batches, strict=True)))])
         plugin = SimpleNamespace(**vars(self) | {"val_buffer": {0: SimpleNamespace(buffer=logits)}})
-        _fit_bias(plugin, SimpleNamespace(**vars(strategy) | {"model": nn.Identity()}))
+        _fit_bias(plugin, view(strategy, model=nn.Identity()))
         self.bias_layer = plugin.bias_layer

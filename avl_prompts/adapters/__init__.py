@@ -1,0 +1,1 @@
+"""Make Avalanche's own plugins and metrics right for our strategies, or refuse them."""
