@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from avl_prompts.analyses.metric import AnalysisMetric as AnalysisMetric
     from avl_prompts.data.augment import CropAndFlip as CropAndFlip
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     from avl_prompts.data.names import class_names_of as class_names_of
     from avl_prompts.data.sources import load_images as load_images
     from avl_prompts.data.streams import split_benchmark as split_benchmark
+    from avl_prompts.data.transform import TimmTransform as TimmTransform
     from avl_prompts.evaluation.accuracy import PaperMetrics as PaperMetrics
     from avl_prompts.evaluation.evaluator import make_evaluator as make_evaluator
     from avl_prompts.inference import load_model as load_model
@@ -41,6 +44,7 @@ _MODULES = {
     "Prompt": "protocol",
     "PromptContrastPlugin": "plugins.contrast",
     "SinglePrompt": "strategies.single",
+    "TimmTransform": "data.transform",
     "ZeroShotCLIP": "strategies.clip",
     "class_names_of": "data.names",
     "gaussian_benchmark": "data.gaussian",

@@ -1,6 +1,7 @@
 """What each command does and prints. Each loads only the libraries that it needs."""
 
 import csv
+import io
 import os
 import shlex
 import sys
@@ -39,7 +40,10 @@ def compare(runs: Sequence[RunSettings], out: Path) -> None:
 
 
 def report(folders: Sequence[Path], out: Path | None, overwrite: bool) -> None:
-    console, protocols = _console(), group_runs(find_runs(folders))
+    console, (runs, others) = _console(), find_runs(folders)
+    for path in others:
+        console.print(f"Skipped {path}, which is not a run's", soft_wrap=True)
+    protocols = group_runs(runs)
     for protocol in protocols:
         console.print(formats.terminal(protocol))
     from avl_prompts.reports.writing import write_report
@@ -51,14 +55,21 @@ def report(folders: Sequence[Path], out: Path | None, overwrite: bool) -> None:
 
 def predict(folder: Path, images: Sequence[Path], backbone: str | None, device: str) -> None:
     from avl_prompts import inference, prediction
+    from avl_prompts.data.files import FileFinder
 
-    files = prediction.find_images(images)
+    finder = FileFinder()
+    files = prediction.find_images(images, finder)
+    if finder.skipped:
+        example = formats.printable(str(min(finder.skipped)))
+        print(f"Skipped {len(finder.skipped)} other file(s), such as {example}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name keeps its bytes, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     model = inference.load_model(folder, backbone=backbone, device=device)
     writer, unreadable = csv.writer(sys.stdout, lineterminator="\n"), []
     writer.writerow(["image", "class"])
     for path, answer in prediction.predict(model, files):
         if isinstance(answer, str):
-            writer.writerow([formats.as_csv_text(str(path)), formats.as_csv_text(answer)])
+            writer.writerow([formats.as_csv_path(path), formats.as_csv_text(answer)])
         else:
             unreadable.append(str(answer))
     if unreadable:

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from avl_prompts.backbones.clip_loading import load_clip
 from avl_prompts.backbones.clip_towers import image_tower
 from avl_prompts.backbones.hardware import Precision, resolve_device, resolve_dtype
 from avl_prompts.backbones.identity import check_same_backbone
 from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.classifier import Classifier
 from avl_prompts.models.base import PromptModel
 from avl_prompts.models.clip import CLIPModel
 from avl_prompts.models.dualprompt import DualPromptModel
@@ -23,34 +24,6 @@ from avl_prompts.storage.checkpoint import read_checkpoint
 _MODELS: dict[str, Any] = {
     model.__name__: model for model in (CLIPModel, DualPromptModel, L2PModel, SinglePromptModel)
 }
-
-
-class Classifier(nn.Module):
-    """Maps uint8 images of any size, or prepared floats, to logits.
-
-    Classes that training never met get -inf. `class_names[i]` names label i, and `image_side` is
-    the side of the squares that a run read its image files at.
-    """
-
-    seen: Tensor
-
-    def __init__(
-        self, model: PromptModel, seen: Tensor, class_names: list[str], image_side: int
-    ) -> None:
-        super().__init__()
-        self.model = model
-        self.class_names = class_names
-        self.image_side = image_side
-        self.register_buffer("seen", seen)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model.head(self.features(x)).masked_fill(~self.seen, -torch.inf)
-
-    def features(self, x: Tensor) -> Tensor:
-        return self.model.features(x)
-
-    def preprocess(self, x: Tensor) -> Tensor:
-        return self.model.backbone.preprocess(x)
 
 
 def load_model(
@@ -74,19 +47,19 @@ def load_model(
             f"{settings['model']} is not one of this library's models. Build its strategy, and "
             "call strategy.load."
         )
-    if (backbone := backbone or state["backbone"]["name"]) is None:
+    if (backbone := backbone or state["backbone"]["name"] or state["backbone"]["built_as"]) is None:
         raise ValueError("The checkpoint's backbone has no name. Pass the same one as backbone=.")
     device = resolve_device(device)
     trained_in: Precision = "fp32" if settings["precision"] == "fp32" else "auto"
     dtype = resolve_dtype(precision or trained_in, device)
     with torch.random.fork_rng(devices=[]):
         model = _build(state, backbone, dtype)
-    check_same_backbone(state["backbone"], model)
+    model.backbone.use_activation(check_same_backbone(state["backbone"], model))
     model.restore(state["weights"])
-    names = [*names, *map(str, range(len(names), state["num_classes"]))][: state["num_classes"]]
-    extra = state["extra"] if isinstance(state["extra"], dict) else {}
-    side = extra.get("image_side") or round(max(settings["image_size"]) / settings["test_crop"])
-    classifier = Classifier(model, state["classes"]["seen"], names, side)
+    named = {label: name for label, name in enumerate(names) if name is not None}
+    names = [named.get(label, str(label)) for label in range(state["num_classes"])]
+    shapes, depth = [(h, w) for h, w in state["images"]["shapes"]], state["images"]["bit_depth"]
+    classifier = Classifier(model, state["classes"]["seen"], names, shapes, depth)
     classifier.requires_grad_(False).to(device).eval()
     if isinstance(model.head, SolvedHead) and not model.head.statistics.is_empty:
         model.head.statistics.solve()

@@ -3,21 +3,19 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
-
-from avl_prompts.data.decoding import read_square
-from avl_prompts.data.folder import image_files
-from avl_prompts.inference import Classifier
+from avl_prompts.classifier import Classifier
+from avl_prompts.data.decoding import read_file
+from avl_prompts.data.files import FileFinder
 
 _BATCH_SIZE = 32
 
 
-def find_images(paths: Iterable[Path]) -> list[Path]:
+def find_images(paths: Iterable[Path], finder: FileFinder) -> list[Path]:
     found = []
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        if not (images := image_files(path) if path.is_dir() else [path]):
+        if not (images := finder.images(path) if path.is_dir() else [path]):
             raise ValueError(f"{path} holds no images")
         found += images
     return found
@@ -30,10 +28,10 @@ def predict(model: Classifier, files: list[Path]) -> Iterator[tuple[Path, str | 
         answers: dict[Path, str | ValueError] = {}
         for path in batch:
             try:
-                images[path] = read_square(path, model.image_side)
+                images[path] = read_file(path, model.fitting_shape, model.bit_depth)
             except ValueError as error:
                 answers[path] = error
         if images:
-            labels = model(torch.stack(list(images.values()))).argmax(dim=1).tolist()
+            labels = model(list(images.values())).argmax(dim=1).tolist()
             answers |= {path: model.class_names[i] for path, i in zip(images, labels, strict=True)}
         yield from ((path, answers[path]) for path in batch)

@@ -83,8 +83,11 @@ def record_batches(folder):
         make(baselines.Naive)
     with pytest.raises(ValueError, match="does not average gradients"):
         naive(OwnModule(), both_plugins()).train(benchmark.train_stream[0])
-    with pytest.raises(ValueError, match="replaced the data loader"):
+    with pytest.raises(ValueError, match=r"ReplayPlugin .* one process only"):
         make(SinglePrompt, plugins=[ReplayPlugin(8)]).train(benchmark.train_stream)
+    own_loader = Hooks(before_training_exp=lambda s: setattr(s, "dataloader", list(s.dataloader)))
+    with pytest.raises(ValueError, match="replaced the data loader"):
+        make(SinglePrompt, plugins=[own_loader]).train(benchmark.train_stream)
 
 
 def lose_a_rank():

@@ -30,7 +30,7 @@ def test_the_loaded_model_is_the_trained_one(method, solved, backbone_name, clip
     model = load_model(tmp_path)
     assert torch.equal(random_state, torch.get_rng_state())
     assert_close(model(x)[:, :4], strategy.model(x)[:, :4])
-    assert_close(model(model.preprocess(x)), model(x))
+    assert_close(model.model(model.preprocess(x))[:, :4], model(x)[:, :4])
     assert model(x)[:, 4:].isneginf().all()
     assert model.class_names[:2] == (["red", "green"] if method is CLIPPrompt else ["0", "1"])
 

@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import re
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 def run_script(path, monkeypatch, *options):
     monkeypatch.setattr("sys.argv", [str(ROOT / path), *map(str, options)])
     runpy.run_path(str(ROOT / path), run_name="__main__")
+    gc.collect()  # As at the end of a process, this closes the loggers, which write in a thread.
 
 
 @pytest.mark.parametrize("method", get_args(PromptMethod))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import ordered_loader
+from avl_prompts.data.reader import as_evaluated
 from avl_prompts.plugins.contrast import PromptContrastPlugin
 from avl_prompts.probing import HeadInput, evaluating
 
@@ -33,6 +34,7 @@ def take_checkpoint(
     The features are what the model's submodule `head` reads.
     """
     check_counts(max_images=max_images)
+    experience = as_evaluated(strategy, experience)
     size = len(experience.dataset)
     count = min(size, max_images)
     dataset = experience.dataset.eval().subset([i * size // count for i in range(count)])

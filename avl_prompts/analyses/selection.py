@@ -13,6 +13,7 @@ from avl_prompts.data.experiences import item_labels, ordered_loader
 from avl_prompts.models.dualprompt import DualPromptModel
 from avl_prompts.models.l2p import L2PModel
 from avl_prompts.strategies.classes import Origin, origin_of
+from avl_prompts.strategies.intake import for_evaluation
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def prompt_usage(strategy: Any, stream: Iterable[Any]) -> Tensor:
         raise ValueError(f"{type(strategy).__name__} selects no prompts: L2P and DualPrompt do")
     picks = (
         torch.cat([strategy.model.selection(x) for x, _ in _batches(strategy, experience)])
-        for experience in stream
+        for experience in for_evaluation(strategy, stream)
     )
     return torch.stack([chosen.double().mean(dim=0).cpu() for chosen in picks])
 
@@ -56,7 +57,8 @@ def task_identification(strategy: Any, stream: Iterable[Any]) -> TaskIdentificat
     model = strategy.model
     if not isinstance(model, DualPromptModel):
         raise ValueError(f"{type(strategy).__name__} has no expert per task: DualPrompt does")
-    stream, seen = list(stream), strategy.classes.evaluation_mask(None)
+    stream = list(for_evaluation(strategy, stream))
+    seen = strategy.classes.evaluation_mask(None)
     strategy.classes.check_evaluation(stream)
 
     def predictions(x: Tensor, experts: Tensor) -> Tensor:

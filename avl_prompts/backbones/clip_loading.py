@@ -2,12 +2,16 @@
 
 import copy
 import difflib
+from pickle import UnpicklingError
 from typing import Any
 
 import open_clip
 import torch
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from safetensors import SafetensorError
 from torch import nn
+
+from avl_prompts.backbones.weights import split_file
 
 DEFAULT_CLIP = "ViT-B-16-quickgelu/openai"
 _VOCABULARY = 49408
@@ -34,8 +38,6 @@ def load_clip(backbone: str | nn.Module) -> Any:
             f"{type(activation(model.visual)).__name__}. Build the architecture whose name ends "
             "in -quickgelu."
         )
-    if isinstance(backbone, str):
-        model.backbone_name = backbone
     return (model if isinstance(backbone, str) else copy.deepcopy(model)).cpu().float().eval()
 
 
@@ -44,11 +46,21 @@ def activation(tower: Any) -> nn.Module:
 
 
 def _download(name: str) -> nn.Module:
+    name, file = split_file(name)
     architecture, tag = (name, None) if name.startswith(("hf-hub:", "local-dir:")) else _split(name)
+    options = {}
+    if file is not None:  # The tag says how the file's model normalises pixels.
+        config = open_clip.get_pretrained_cfg(architecture, tag)
+        options = {"image_mean": config["mean"], "image_std": config["std"]}
+        name, tag = f"{name}@{file}", str(file)
     try:
-        return open_clip.create_model_from_pretrained(architecture, tag, return_transform=False)
-    except RuntimeError as error:
+        model = open_clip.create_model_from_pretrained(
+            architecture, tag, return_transform=False, **options
+        )
+    except (RuntimeError, UnpicklingError, SafetensorError) as error:
         raise ValueError(f"open_clip cannot load the backbone {name!r} ({error})") from error
+    model.backbone_name = name
+    return model
 
 
 def _split(name: str) -> tuple[str, str]:

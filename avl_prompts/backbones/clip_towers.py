@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.clip_loading import activation
 from avl_prompts.backbones.frozen import Frozen, probe_image
-from avl_prompts.backbones.loading import name_of
 
 
 @torch.no_grad()
@@ -43,7 +42,7 @@ def image_tower(clip: Any) -> VisionTransformer:
         "mean": pixels.get("mean", open_clip.OPENAI_DATASET_MEAN),
         "std": pixels.get("std", open_clip.OPENAI_DATASET_STD),
     }
-    vit.backbone_name = name_of(clip)  # type: ignore[assignment]
+    vit.backbone_name = getattr(clip, "backbone_name", None)  # type: ignore[assignment]
     image = probe_image(3, *visual.image_size)
     expected = clip.encode_image(image)
     if not (vit.eval()(image) @ visual.proj - expected).norm() <= 1e-2 * expected.norm():

@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+import psutil
 import torch
 
 from avl_prompts import distributed
@@ -39,6 +40,12 @@ def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     check_choice("precision", precision, get_args(Precision))
     bf16 = _has_bf16(device) if precision == "auto" else precision == "bf16"
     return torch.bfloat16 if bf16 else torch.float32
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
 
 
 def _has_bf16(device: torch.device) -> bool:

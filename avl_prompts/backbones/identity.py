@@ -10,26 +10,45 @@ from avl_prompts.backbones.frozen import Frozen
 
 
 def identify(model: Any) -> dict[str, Any]:
-    """The name, the fingerprint and the output on a fixed image of a prompt model's backbone."""
-    backbone = model.backbone
+    """The names, the fingerprint and the output on a fixed image of a prompt model's backbone.
+
+    A model that the user built has no `name`, since its weights may be anything. `built_as` is
+    then the name of the pretrained weights that it may hold.
+    """
+    backbone, config = model.backbone, getattr(model.backbone.vit, "pretrained_cfg", {})
     if backbone.fingerprint is None:
         backbone.fingerprint = _fingerprint(model)
-    return {"name": backbone.name, "fingerprint": backbone.fingerprint, "probe": backbone.probe}
+    name = getattr(backbone.vit, "backbone_name", None)
+    built_as = f"{config['architecture']}.{config['tag']}" if config.get("tag") else None
+    if built_as and config.get("file"):
+        built_as += f"@{config['file']}"
+    return {
+        "name": name,
+        "built_as": None if name else built_as,
+        "fingerprint": backbone.fingerprint,
+        "probe": backbone.probes[backbone.activation],
+    }
 
 
-def check_same_backbone(saved: dict[str, Any], model: nn.Module) -> None:
+def check_same_backbone(saved: dict[str, Any], model: Any) -> Any:
+    """Returns the activation that the checkpoint was trained with, for `use_activation`."""
     now = identify(model)
-    names = (saved["name"] or "a model without a name", now["name"] or "the one given")
+    trained_on = saved["name"] or "a model that was passed in"
+    names = trained_on, now["name"] or "the one given"
     if saved["fingerprint"] != now["fingerprint"]:
         raise ValueError(
             f"The checkpoint was trained on another backbone: {names[0]}, whose weights differ "
-            f"from those of {names[1]}"
+            f"from those of {names[1]}. Pass the same model as backbone=, or name its weights as "
+            "ARCHITECTURE@FILE."
         )
-    if (saved["probe"] - now["probe"]).norm() > 1e-3 * saved["probe"].norm():
+    probes = model.backbone.probes
+    activation = min(probes, key=lambda key: (saved["probe"] - probes[key]).norm())
+    if (saved["probe"] - probes[activation]).norm() > 1e-3 * saved["probe"].norm():
         raise ValueError(
             f"The checkpoint was trained on another backbone: {names[0]}, which differs from "
             f"{names[1]} in its image size, position embedding, activation or pooling"
         )
+    return activation
 
 
 def _fingerprint(model: nn.Module) -> str:

@@ -1,33 +1,33 @@
 """Get a private copy of a timm ViT, and refuse architectures that `run_block` would get wrong."""
 
 import copy
-import difflib
 
-import timm
 from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, SwiGLU
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
+from avl_prompts.backbones.weights import create_timm_model
 from avl_prompts.checks import check_counts
+
+MAX_PATCHES = 128**2
 
 
 def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> VisionTransformer:
     """A headless fp32 ViT on the CPU that shares nothing with `backbone`."""
     check_counts(image_size=image_size)
-    model = _download(backbone) if isinstance(backbone, str) else backbone
+    model = create_timm_model(backbone) if isinstance(backbone, str) else backbone
     if problems := _unsupported_parts(model):
         raise ValueError(
             f"The backbone must be a plain timm VisionTransformer. Unsupported: {problems}"
         )
     assert isinstance(model, VisionTransformer)
     vit = model if isinstance(backbone, str) else copy.deepcopy(model)
-    if isinstance(backbone, str):
-        vit.backbone_name = backbone  # type: ignore[assignment]
     vit.reset_classifier(0)
     vit.cpu().float().eval()
-    if image_size is not None:
+    if image_size is not None and (image_size, image_size) != tuple(vit.patch_embed.img_size):
         patch = vit.patch_embed.patch_size
+        check_patches(image_size, patch)
         if any(image_size % side for side in patch):
             raise ValueError(f"image_size {image_size} is not a multiple of the patch size {patch}")
         trains = vit.pos_embed is not None and vit.pos_embed.requires_grad
@@ -65,22 +65,11 @@ def _is_added(name: str, layer: nn.Module) -> bool:
     return wraps_a_layer or not stock
 
 
-def name_of(model: nn.Module) -> str | None:
-    """What the weights were loaded by, here or through timm. They may have changed since."""
-    config = getattr(model, "pretrained_cfg", {})
-    timms = f"{config['architecture']}.{config['tag']}" if config.get("tag") else None
-    return getattr(model, "backbone_name", timms)
-
-
-def _download(name: str) -> nn.Module:
-    try:
-        return timm.create_model(name, pretrained=True, num_classes=0)
-    except RuntimeError as error:
-        close = difflib.get_close_matches(name, timm.list_pretrained(["vit*", "deit*"]))
-        hint = f" Close names: {', '.join(close)}." if close and name not in close else ""
+def check_patches(image_size: int, patch: tuple[int, int]) -> None:
+    if (patches := (image_size // patch[0]) * (image_size // patch[1])) > MAX_PATCHES:
         raise ValueError(
-            f"Unknown backbone {name!r}, or timm cannot load it ({error}).{hint}"
-        ) from error
+            f"image_size {image_size} gives {patches:,} patches, and the limit is {MAX_PATCHES:,}"
+        )
 
 
 def _unsupported_parts(model: nn.Module) -> str:

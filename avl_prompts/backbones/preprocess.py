@@ -16,13 +16,18 @@ Augment = Callable[[Tensor, tuple[int, int]], Tensor]
 
 
 class Preprocess(nn.Module):
-    """Resize and normalise uint8 pixels. A float batch counts as prepared, and is only resized.
+    """Resize and normalise uint8 pixels. A float batch is only resized.
+
+    Floats, whether given or returned, are normalised for the backbone. If a run's dataset
+    normalises its floats otherwise, `set_float_scale` makes that their form, so that the model
+    reads the dataset's floats and a training step's alike. `normalised` gives the backbone's.
 
     `test_crop` is the central fraction of each side that unaugmented uint8 images keep.
     """
 
     mean: Tensor
     std: Tensor
+    float_scale: Tensor | None
 
     def __init__(
         self,
@@ -37,15 +42,37 @@ class Preprocess(nn.Module):
         self.test_crop = test_crop
         self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
+        self.register_buffer("float_scale", None, persistent=False)
+
+    def set_float_scale(self, scale: tuple[Sequence[float], Sequence[float]] | None) -> None:
+        """A mean and a deviation for pixels in [0, 1]. None is the backbone's."""
+        self.float_scale = None
+        if scale is not None:
+            values = torch.broadcast_tensors(*map(torch.tensor, scale))
+            self.float_scale = 255 * torch.stack(values)[..., None, None].to(self.mean)
 
     def forward(self, x: Tensor, augment: Augment | None = None) -> Tensor:
         self._check(x)
         x = x.to(self.mean.device)
         if x.dtype == torch.uint8:
-            x = x.float()
-            x = self._centre(x) if augment is None else augment(x, self.size)
-            x = (x - self.mean).div_(self.std)
+            return self.from_pixels(x.float(), augment)
+        if self.float_scale is not None and x.shape[2:] != self.size:
+            x = self._centre(x)
         return _resize(x, self.size).expand(-1, len(self.mean), -1, -1)
+
+    def from_pixels(self, x: Tensor, augment: Augment | None = None) -> Tensor:
+        """From floats in [0, 255]."""
+        self._check(x)
+        mean, std = (self.mean, self.std) if self.float_scale is None else self.float_scale
+        x = self._centre(x) if augment is None else augment(x, self.size)
+        return _resize((x - mean).div_(std), self.size).expand(-1, len(self.mean), -1, -1)
+
+    def normalised(self, x: Tensor) -> Tensor:
+        x = self(x)
+        if self.float_scale is None:
+            return x
+        mean, std = self.float_scale
+        return (x * std + (mean - self.mean)) / self.std
 
     def _centre(self, x: Tensor) -> Tensor:
         if self.test_crop == 1:

@@ -4,14 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from timm.layers import QuickGELU
 from torch import Tensor, nn
 
 from avl_prompts.backbones.block import Prefix, attention_inputs, run_block
 from avl_prompts.backbones.frozen import Frozen, probe_image
-from avl_prompts.backbones.loading import load_vit, name_of
+from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.memo import BatchMemo
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts
+from avl_prompts.backbones.weights import use_activation
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
 
@@ -43,14 +45,26 @@ class FrozenViT(Frozen):
         self.preprocess = preprocess_for(self.vit, test_crop).eval()
         self.compiled_sizes: set[int] = set()  # The batch sizes that run compiled.
         self._memo = BatchMemo()
-        self.name = name_of(self.vit)
-        self.probe = self._checked_output()
+        # Its output on a fixed image. timm's own activation gives the second, if we changed it.
+        self.probes: dict[Any, Tensor] = {None: self._checked_output()}
+        self.activation: Any = None
+        if getattr(self.vit, "corrected_activation", False):
+            self.probes[QuickGELU] = self.probes.pop(None)
+            self.use_activation(nn.GELU)
+            self.probes[nn.GELU] = self._checked_output()
+            self.use_activation(QuickGELU)
         self.fingerprint: str | None = None  # Computed when a checkpoint first needs it.
         self.vit.to(dtype)
 
     @property
     def dtype(self) -> torch.dtype:
         return self.vit.patch_embed.proj.weight.dtype
+
+    def use_activation(self, activation: Any) -> None:
+        """One of the keys of `probes`."""
+        if activation is not self.activation:
+            use_activation(self.vit, activation)
+            self.activation = activation
 
     def embed(self, images: Tensor) -> Tensor:
         """Class, register and patch tokens with their positions: (batch, tokens, width)."""
@@ -113,7 +127,9 @@ class FrozenViT(Frozen):
             )
 
     def _embed(self, images: Tensor) -> Tensor:
-        return self.vit._pos_embed(self.vit.patch_embed(self.preprocess(images).to(self.dtype)))
+        return self.vit._pos_embed(
+            self.vit.patch_embed(self.preprocess.normalised(images).to(self.dtype))
+        )
 
     def _join(self, tokens: Tensor, prompts: Tensor | None) -> Tensor:
         if prompts is not None:

@@ -13,6 +13,7 @@ from avl_prompts.backbones.hardware import Precision, resolve_device, resolve_dt
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE
 from avl_prompts.data.augment import PAPERS_AUGMENT
+from avl_prompts.data.floats import FloatImages
 from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
 from avl_prompts.models.tuned import TunedModel, TunedViT
 from avl_prompts.optimizers import adam
@@ -50,6 +51,8 @@ class Baseline(SharedRules):
         scenario: Scenario = "class",
         augment: Augment | None = PAPERS_AUGMENT,
         test_crop: float = 1.0,
+        float_images: FloatImages = "auto",
+        check_class_names: bool = True,
         optimizer: Callable[..., Optimizer] = adam,
         max_grad_norm: float | None = 1.0,
         eval_mb_size: int | None = 128,
@@ -84,7 +87,9 @@ class Baseline(SharedRules):
             **sizes,
             **avalanches,
         )
-        self.set_rules(classes, vit.preprocess, augment, max_grad_norm)
+        self.set_rules(
+            classes, vit.preprocess, augment, max_grad_norm, float_images, check_class_names
+        )
 
     def _model_keywords(self, criterion: Any) -> dict[str, Any]:
         return {"model": self.network, "criterion": criterion}

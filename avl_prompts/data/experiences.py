@@ -20,6 +20,13 @@ def is_online(experience: Any) -> bool:
     return isinstance(experience, OnlineCLExperience)
 
 
+def origin_task(experience: Any) -> Any:
+    """The whole experience that this is or was cut from, or None on a task-free stream."""
+    while is_online(experience):
+        experience = experience.logging().origin_experience
+    return experience
+
+
 def stream_length(experience: Any) -> int | None:
     """The length of the benchmark's whole stream, even for an experience from a slice of it."""
     stream = experience.origin_stream

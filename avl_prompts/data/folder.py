@@ -1,93 +1,120 @@
 """A user's folder of class folders."""
 
-import unicodedata
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
-from avl_prompts.data.decoding import read_square, shorter_side
+import xxhash
+
+from avl_prompts.data.decoding import Facts, inspect_file, read_file
+from avl_prompts.data.files import FileFinder, plain_name
 from avl_prompts.data.images import ImageData, Images
+from avl_prompts.data.layout import Layout, find_layout
 
-_EXTENSIONS = {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".webp", ".avif", ".heic", ".ppm", ".pgm"),
-}
+Split = Literal["stable", "exact"]
 _DECODERS = 8  # How many images are in memory at once while they are checked.
 _CHUNK = 64
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
+_TEST_SHARE = 0.2
 
 
 def load_folder(
-    root: Path, train_per_class: int | None, test_per_class: int | None, max_side: int, seed: int
+    root: Path,
+    train_per_class: int | None,
+    test_per_class: int | None,
+    *,
+    max_side: int,
+    seed: int,
+    split: Split,
+    bit_depth: int | None,
 ) -> ImageData:
     """Index `root`, and check that every image in use can be read. Files are read on demand.
 
     All images become squares of one size: the longest shorter side among them, up to `max_side`.
     """
-    folders = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
-    test_folder = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
-    # "train" beside classes, without a test folder, is a class itself, as it is in CIFAR-100.
-    has_splits = "train" in folders and (test_folder is not None or len(folders) == 1)
-    files = class_files(folders["train"] if has_splits else root)
-    names = list(files)
-    if has_splits and test_folder is not None:
-        test_files = class_files(test_folder)
-        if unknown := sorted(test_files.keys() - files.keys()):
-            raise ValueError(f"{test_folder} has classes that training lacks: {unknown}")
-        if missing := sorted(files.keys() - test_files.keys()):
-            raise ValueError(f"{test_folder} lacks these training classes: {missing}")
-        train, test = _images(files, names, max_side), _images(test_files, names, max_side)
+    finder = FileFinder()
+    layout = find_layout(root, finder)
+    names, pool = list(layout.train), None
+    if layout.test is not None:
+        train, test = _images(layout.train, names), _images(layout.test, names)
     else:
-        if lone := [name for name in names if len(files[name]) < 2]:
+        if lone := [name for name in names if len(layout.train[name]) < 2]:
             raise ValueError(f"These classes need a second image, to have one for testing: {lone}")
-        train, test = _images(files, names, max_side).split(seed)
-    data = ImageData(train, test, names).first_per_class(train_per_class, test_per_class)
-    with ThreadPoolExecutor(_DECODERS) as pool:
-        paths = [*data.train.items, *data.test.items]
-        chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
-        side = max(pool.map(lambda chunk: max(map(shorter_side, chunk)), chunks))
-    read = partial(read_square, side=min(side, max_side))
-    return ImageData(replace(data.train, read=read), replace(data.test, read=read), names)
+        pool = _images(layout.train, names)
+        train, test = pool.split(seed) if split == "exact" else _stable_split(pool, layout, seed)
+    skipped = finder.skipped | _strays(root, layout)
+    train, test = train.first_per_class(train_per_class), test.first_per_class(test_per_class)
+    facts = _inspect([*train.items, *test.items])
+    side = min(max(found.shorter_side for found in facts.values()), max_side)
+    depth = _bit_depth(facts, bit_depth)
+    read = partial(read_file, shape=(side, side), bit_depth=depth)
+    train, test = (replace(images, read=read, bit_depth=depth) for images in (train, test))
+    summary = [_counts(root, len(names), train, test), *layout.notes]
+    summary += [_skips(skipped), _copies(train, test, facts)]
+    if depth is not None:
+        summary.append(f"16-bit images are read as holding {depth}-bit values.")
+    return ImageData(train, test, names, summary="\n".join(summary), pool=pool)
 
 
-def _images(files: dict[str, list[Path]], names: list[str], side: int) -> Images:
+def _images(files: dict[str, list[Path]], names: list[str]) -> Images:
     paths = [path for name in names for path in files[name]]
     targets = [label for label, name in enumerate(names) for _ in files[name]]
-    return Images(paths, targets, partial(read_square, side=side))
+    return Images(paths, targets, read_file)  # type: ignore[arg-type]
 
 
-def class_files(folder: Path) -> dict[str, list[Path]]:
-    """The image files of each class folder, with both sorted by name."""
-    paths = [path for path in _visible(folder) if path.is_dir()]
-    # macOS stores accented names decomposed, and other systems do not.
-    classes = {unicodedata.normalize("NFC", path.name): image_files(path) for path in paths}
-    if len(classes) < len(paths):
-        raise ValueError(f"Two class folders in {folder} differ only in how accents are stored")
-    for path, files in zip(paths, classes.values(), strict=True):
-        parents = {file.parent for file in files}
-        if len(parents) > 1 and path not in parents:
-            raise ValueError(
-                f"{path} holds folders of images, so it is not one class. Use class folders "
-                "alone, or inside train/ and test/ (or val/)."
-            )
-    if len(classes) < 2:
-        raise ValueError(f"{folder} must hold two or more class folders, and has {len(classes)}")
-    if empty := [name for name, files in classes.items() if not files]:
-        raise ValueError(f"These class folders in {folder} have no images: {empty}")
-    return dict(sorted(classes.items()))
+def _stable_split(images: Images, layout: Layout, seed: int) -> tuple[Images, Images]:
+    """Each image's side follows from its own name, unless its class would lack a side."""
+
+    def draw(path: Path) -> float:
+        name = plain_name(path.relative_to(layout.root).as_posix())
+        return xxhash.xxh3_64_intdigest(os.fsencode(f"{seed}/{name}")) / 2**64
+
+    tested = set()
+    for paths in layout.train.values():
+        lowest, *others, _highest = sorted(paths, key=draw)
+        tested |= {lowest, *(path for path in others if draw(path) < _TEST_SHARE)}
+    return images.partition({i for i, path in enumerate(images.items) if path in tested})
 
 
-def image_files(folder: Path) -> list[Path]:
-    files = []
-    for path in _visible(folder):
-        if path.is_dir():
-            files += image_files(path)
-        elif path.suffix.lower() in _EXTENSIONS:
-            files.append(path)
-    return files
+def _strays(root: Path, layout: Layout) -> set[Path]:
+    """The files beside the class folders, which have no class."""
+    parents = {root, layout.root}
+    for paths in (layout.test or {}).values():
+        parents.add(root / paths[0].relative_to(root).parts[0])
+    return {path for parent in parents for path in parent.iterdir() if path.is_file()}
 
 
-def _visible(folder: Path) -> list[Path]:
-    paths = (p for p in folder.iterdir() if not p.name.startswith(".") and p.name != "__MACOSX")
-    return sorted(paths, key=lambda path: path.name)
+def _inspect(paths: list[Path]) -> dict[Path, Facts]:
+    chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
+    with ThreadPoolExecutor(_DECODERS) as pool:
+        found = pool.map(lambda chunk: {path: inspect_file(path) for path in chunk}, chunks)
+        return {path: facts for chunk in found for path, facts in chunk.items()}
+
+
+def _bit_depth(facts: dict[Path, Facts], given: int | None) -> int | None:
+    depths = {path: found.bit_depth for path, found in facts.items() if found.bit_depth}
+    if not depths:
+        return None
+    deepest = max(depths, key=depths.__getitem__)
+    if given is not None and depths[deepest] > given:
+        raise ValueError(f"{deepest} has {depths[deepest]}-bit values, but bit_depth is {given}")
+    return given or depths[deepest]
+
+
+def _counts(root: Path, classes: int, train: Images, test: Images) -> str:
+    return f"{root}: {classes} classes, {len(train)} training and {len(test)} test images."
+
+
+def _skips(skipped: set[Path]) -> str:
+    visible_first = min(skipped, key=lambda path: (path.name.startswith("."), path), default=None)
+    example = f", such as {visible_first}" if skipped else ""
+    return f"Skipped {len(skipped)} other file(s) or folder(s){example}."
+
+
+def _copies(train: Images, test: Images, facts: dict[Path, Facts]) -> str:
+    originals = {facts[path].digest: path for path in train.items}
+    copies = [path for path in test.items if facts[path].digest in originals]
+    example = f", such as {copies[0]} of {originals[facts[copies[0]].digest]}" if copies else ""
+    return f"{len(copies)} test image(s) are copies of training images{example}."

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,8 @@ class Images(Dataset):
     read: Callable[[Any], Tensor]
     classes: Sequence[str] = ()
     """The class names, under the attribute that torchvision's datasets use."""
+    bit_depth: int | None = None
+    """The real depth of its 16-bit files, if it has any."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -52,8 +54,11 @@ class Images(Dataset):
         generator = torch.Generator().manual_seed(seed)
         for index in torch.randperm(len(self), generator=generator).tolist():
             by_class[self.targets[index]].append(index)
-        test = {i for c in by_class.values() for i in c[: held_out(len(c))]}
-        return self._subset(sorted(set(range(len(self))) - test)), self._subset(sorted(test))
+        return self.partition({i for c in by_class.values() for i in c[: held_out(len(c))]})
+
+    def partition(self, test: Collection[int]) -> tuple[Self, Self]:
+        rest = [index for index in range(len(self)) if index not in test]
+        return self._subset(rest), self._subset(sorted(test))
 
     def _places(self) -> Iterator[int]:
         """Each image's position within its class."""
@@ -74,6 +79,10 @@ class ImageData:
     train: Images
     test: Images
     class_names: list[str]
+    summary: str = ""
+    """What was found in a folder, and what was left out."""
+    pool: Images | None = None
+    """The images that a seed divided into the two sets, if one did."""
 
     def __post_init__(self) -> None:
         for split in ("train", "test"):
@@ -90,7 +99,7 @@ class ImageData:
         if not 2 <= count <= len(self.class_names):
             raise ValueError(f"Cannot keep {count} of the {len(self.class_names)} classes")
         train, test = self.train.first_classes(count), self.test.first_classes(count)
-        return ImageData(train, test, self.class_names[:count])
+        return replace(self, train=train, test=test, class_names=self.class_names[:count])
 
     def validation(self, train_per_class: int) -> Self:
         """For tuning: each class's first training images, with its others as the test set."""
@@ -110,13 +119,21 @@ class ImageData:
             replace(split, targets=[labels[label] for label in split.targets])
             for split in (self.train, self.test)
         )
-        return ImageData(train, test, names)
+        return replace(self, train=train, test=test, class_names=names)
 
     def fingerprint(self) -> str:
         """Changes with the classes and the images of either set, but not with their folder."""
-        digest = xxhash.xxh3_64(json.dumps(self.class_names).encode())
-        for split in (self.train, self.test):
-            digest.update(json.dumps(split.targets).encode())
-            for item in split.items:
-                digest.update(item.read_bytes() if isinstance(item, Path) else item.tobytes())
-        return digest.hexdigest()
+        return _fingerprint(self.class_names, self.train, self.test)
+
+    def pool_fingerprint(self) -> str | None:
+        """The same for every seed."""
+        return None if self.pool is None else _fingerprint(self.class_names, self.pool)
+
+
+def _fingerprint(names: list[str], *splits: Images) -> str:
+    digest = xxhash.xxh3_64(json.dumps(names).encode())
+    for split in splits:
+        digest.update(json.dumps(split.targets).encode())
+        for item in split.items:
+            digest.update(item.read_bytes() if isinstance(item, Path) else item.tobytes())
+    return digest.hexdigest()

@@ -3,6 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from avl_prompts.data.experiences import is_online, whole_number
+from avl_prompts.data.items import read_item
+from avl_prompts.data.wrappers import locate, sources
+
 
 def class_names_of(benchmark: Any, names: Sequence[str] | None = None) -> list[str]:
     """The name of each label that the benchmark's streams yield.
@@ -23,24 +29,48 @@ def class_names_of(benchmark: Any, names: Sequence[str] | None = None) -> list[s
     return [names[i] for i in benchmark.classes_order_original_ids]
 
 
-def extended_names(known: list[str] | None, experience: Any) -> list[str] | None:
-    """The class names so far with those of the experience's benchmark, where it has any."""
-    benchmark = getattr(experience, "benchmark", None)
-    if not hasattr(benchmark, "classes_order"):  # Other builders may change the labels unseen.
-        return known
+def label_names(experience: Any) -> dict[int, str]:
+    """The names that the experience's dataset gives to labels, for any builder and any stream.
+
+    Each label is traced back to the dataset's `classes` through one of its images. A benchmark
+    that lists its classes also names the labels of its other experiences.
+    """
+    benchmark = getattr(experience.origin_stream, "benchmark", None)
     try:
-        names = class_names_of(benchmark)
+        _check_distinct_labels(benchmark)
+        listed = _listed_names(benchmark, experience.dataset)
     except ValueError:
-        return known
-    names, known = [str(name) for name in names], known or []
-    for label, (old, new) in enumerate(zip(known, names, strict=False)):
-        if old != new:
-            raise ValueError(
-                f"Label {label} has meant {old!r}, and means {new!r} in this benchmark. To add new "
-                "classes, build it from images.after(strategy.class_names). If they are the same "
-                "classes, set strategy.class_names = None."
-            )
-    return max(known, names, key=len)
+        return {}
+    if listed and is_online(experience):
+        return listed
+    with torch.random.fork_rng(devices=[]):  # The dataset's transforms may draw.
+        traced = _traced_names(experience.dataset.eval())
+    if traced is None:
+        return {}
+    return listed if traced.items() <= listed.items() else traced
+
+
+def _listed_names(benchmark: Any, dataset: Any) -> dict[int, str]:
+    if not hasattr(benchmark, "classes_order") or (own := _dataset_classes(dataset)) is None:
+        return {}  # Other builders may change the labels unseen.
+    names = class_names_of(benchmark, own)
+    return {label: str(name) for label, name in enumerate(names) if name is not None}
+
+
+def _traced_names(dataset: Any) -> dict[int, str] | None:
+    """None if a label stands for several of the dataset's classes."""
+    if not any(hasattr(source, "classes") for source, _ in sources(dataset)):
+        return {}
+    examples = {}
+    for index in range(len(dataset)):
+        source, place = locate(dataset, index) or (None, 0)
+        try:
+            name = source.classes[int(source.targets[place])]  # type: ignore[union-attr]
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+            return {}  # Its attributes do not mean what torchvision's do.
+        examples[id(source), str(name)] = index
+    pairs = {(whole_number(read_item(dataset, i)[1]), name) for (_, name), i in examples.items()}
+    return dict(pairs) if len(dict(pairs)) == len(pairs) else None
 
 
 def check_names_follow(experience: Any, names: Sequence[str]) -> None:
@@ -69,15 +99,5 @@ def _check_distinct_labels(benchmark: Any) -> None:
 
 
 def _dataset_classes(dataset: Any) -> list[str] | None:
-    """Avalanche's wrappers hide `classes`, so look for it in the datasets beneath them."""
-    own = vars(dataset)
-    if "_flat_data" in own:
-        parts = [own["_flat_data"]]
-    elif "_datasets" in own:
-        parts = own["_datasets"]
-    elif classes := list(getattr(dataset, "classes", ())):
-        return classes
-    else:
-        parts = [own["dataset"]] if "dataset" in own else []  # A torch Subset.
-    found = [_dataset_classes(part) for part in parts]
-    return found[0] if found and found.count(found[0]) == len(found) else None
+    found = [list(getattr(source, "classes", ())) for source, _ in sources(dataset)]
+    return found[0] if found and found[0] and found.count(found[0]) == len(found) else None

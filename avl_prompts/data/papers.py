@@ -10,9 +10,9 @@ import torch
 from timm.data import ImageNetInfo
 from torchvision.datasets import CIFAR100
 
-from avl_prompts.data.decoding import read_square
+from avl_prompts.data.decoding import read_file
 from avl_prompts.data.download import Archive
-from avl_prompts.data.folder import class_files
+from avl_prompts.data.files import FileFinder
 from avl_prompts.data.images import ImageData, Images, held_out
 
 ARCHIVES = {
@@ -55,7 +55,7 @@ def cifar100(folder: Path) -> ImageData:
 
 def imagenet_r(folder: Path, side: int, test_list: Path | None) -> ImageData:
     """Without a list, each class's test images are those whose names hash lowest."""
-    files = class_files(folder)
+    files = FileFinder().classes(folder)
     if test_list is None:
         tested = {
             path
@@ -73,7 +73,7 @@ def imagenet_r(folder: Path, side: int, test_list: Path | None) -> ImageData:
 
 def tiny_imagenet(folder: Path, side: int) -> ImageData:
     """The test set is the labelled `val` images."""
-    files = class_files(folder / "train")
+    files = FileFinder().classes(folder / "train")
     tested = set()
     for name, rest in sorted(_pairs(folder / "val" / "val_annotations.txt")):
         if (wnid := rest.split()[0]) not in files:
@@ -108,7 +108,8 @@ def _split(files: _Files, tested: Collection[Path], names: list[str], side: int)
         labels = [label for _, label in rows]
         if empty := sorted(set(range(len(files))) - set(labels)):
             raise ValueError(f"The class {list(files)[empty[0]]} has no {split} image")
-        splits.append(Images([path for path, _ in rows], labels, partial(read_square, side=side)))
+        read = partial(read_file, shape=(side, side))
+        splits.append(Images([path for path, _ in rows], labels, read))
     return ImageData(splits[0], splits[1], names)
 
 

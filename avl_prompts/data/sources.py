@@ -1,16 +1,19 @@
 """Datasets by name or by folder."""
 
+import sys
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from avalanche.benchmarks.datasets import default_dataset_location
 from sklearn.datasets import load_digits
 
-from avl_prompts.checks import check_counts
+from avl_prompts.checks import check_choice, check_counts
 from avl_prompts.data import papers
 from avl_prompts.data.catalogue import NAMES, check_source
-from avl_prompts.data.folder import load_folder
+from avl_prompts.data.decoding import BIT_DEPTHS
+from avl_prompts.data.folder import Split, load_folder
 from avl_prompts.data.images import ImageData, Images
 
 
@@ -23,6 +26,9 @@ def load_images(
     test_list: str | Path | None = None,
     max_side: int = 256,
     seed: int = 0,
+    split: Split = "stable",
+    bit_depth: int | None = None,
+    verbose: bool = True,
 ) -> ImageData:
     """Load a named dataset or a folder of class folders as uint8 images.
 
@@ -34,12 +40,23 @@ def load_images(
         test_list: A file that lists ImageNet-R's test images, to match another paper's split.
         max_side: Larger images are shrunk to this side.
         seed: Splits a folder that has no test images of its own.
+        split: How. "stable" keeps each image on its side when other files come or go, and tests
+            about a fifth of each class. "exact" tests exactly a fifth.
+        bit_depth: The real depth of a folder's 16-bit files. By default the least that holds
+            all of their values.
+        verbose: Print what was found in a folder and what was left out, which is also `summary`.
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
     check_source(source, test_list)
+    check_choice("split", split, get_args(Split))
+    if bit_depth not in (None, *BIT_DEPTHS):
+        raise ValueError(f"bit_depth must be one of {BIT_DEPTHS}, got {bit_depth!r}")
     if source not in NAMES:
-        folder = Path(source).expanduser()
-        return load_folder(folder, train_per_class, test_per_class, max_side, seed)
+        options: Any = {"max_side": max_side, "seed": seed, "split": split, "bit_depth": bit_depth}
+        data = load_folder(Path(source).expanduser(), train_per_class, test_per_class, **options)
+        if verbose:
+            print(data.summary, file=sys.stderr)
+        return data
     if source == "digits":
         return _digits().first_per_class(train_per_class, test_per_class)
     avalanches = {"tiny-imagenet": "tinyimagenet", "cub200": "CUB_200_2011"}.get(source, source)

@@ -7,7 +7,7 @@ from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training import JointTraining
 from torch import Tensor
 
-from avl_prompts.data.experiences import is_online, stream_length
+from avl_prompts.data.experiences import is_online, origin_task, stream_length
 from avl_prompts.evaluation.matrix import AccuracyMatrix
 
 
@@ -74,7 +74,7 @@ class PaperMetrics(PluginMetric):
         self.matrices = {s: AccuracyMatrix(self._tasks, rows) for s, rows in state["rows"].items()}
 
     def before_training_exp(self, strategy: Any) -> None:
-        task = _origin_task(strategy.experience)
+        task = origin_task(strategy.experience)
         if strategy.clock.train_exp_counter == 0 or (task is not None and self._is_foreign(task)):
             self.reset()  # For a new strategy, or a new benchmark, the tasks count from here.
         if task is None:
@@ -131,10 +131,3 @@ class PaperMetrics(PluginMetric):
 
 def _classes_of(experience: Any) -> list[int]:
     return sorted(map(int, getattr(experience, "classes_in_this_experience", None) or ()))
-
-
-def _origin_task(experience: Any) -> Any:
-    """The whole experience that this is or was cut from, or None on a task-free stream."""
-    while is_online(experience):
-        experience = experience.logging().origin_experience
-    return experience

@@ -7,12 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avl_prompts.data.experiences import image_batches
+from avl_prompts.data.reader import as_evaluated
 from avl_prompts.probing import evaluating
 
 
 def collect_features(strategy: Any, experience: Any) -> Tensor:
     """`strategy.model.features` of the experience's images, in order, on the CPU."""
-    batches = image_batches(experience.dataset, strategy.eval_mb_size, strategy.device)
+    dataset = as_evaluated(strategy, experience).dataset
+    batches = image_batches(dataset, strategy.eval_mb_size, strategy.device)
     with evaluating(strategy.model):
         return torch.cat([strategy.model.features(x).cpu() for x in batches])
 

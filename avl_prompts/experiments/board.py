@@ -7,6 +7,8 @@ from typing import Any
 from avalanche.logging import TensorboardLogger
 from torch.utils.tensorboard.summary import hparams
 
+from avl_prompts.storage.ownership import EVENTS_SUFFIX
+
 ACCURACY, FORGETTING = "Comparison/Average_Accuracy", "Comparison/Forgetting"
 # TensorBoard takes its columns from the first run that it finds, so every run has them all.
 _NUMBERS = ("seed", "tasks", "image_size", "epochs", "batch_size", "lr")
@@ -17,7 +19,7 @@ class Board(TensorboardLogger):
     """Avalanche's tags count updates, which differ between methods. These two count tasks."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+        super().__init__(folder, filename_suffix=EVENTS_SUFFIX)
 
     def describe(self, settings: Mapping[str, Any]) -> None:
         values = {name: float(settings[name] or 0) for name in _NUMBERS}

@@ -8,8 +8,9 @@ from torch import nn
 
 from avl_prompts import baselines
 from avl_prompts.backbones.clip_loading import DEFAULT_CLIP, load_clip
-from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.loading import check_patches, load_vit
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE
+from avl_prompts.backbones.weights import use_activation
 from avl_prompts.data.augment import PAPERS_AUGMENT, CropAndFlip
 from avl_prompts.data.gaussian import PAPERS_EPOCHS
 from avl_prompts.experiments.settings import RunSettings, chosen, filled
@@ -51,8 +52,12 @@ def load_backbone(settings: RunSettings) -> tuple[nn.Module, int]:
     """The backbone, and the longer side of the images that it will take."""
     if settings.uses_clip:
         clip = load_clip(backbone_name(settings))
+        check_patches(settings.image_size or 1, clip.visual.patch_size)
         return clip, settings.image_size or max(clip.visual.image_size)
     vit = load_vit(backbone_name(settings), settings.image_size)
+    if settings.defaults_version == 1 and vit.corrected_activation:  # It ran them with GELU.
+        use_activation(vit, nn.GELU)
+        vit.corrected_activation = False  # type: ignore[assignment]
     return vit, max(vit.patch_embed.img_size)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from avl_prompts.experiments.results import INCIDENTAL, Results, write_json
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
+from avl_prompts.storage.ownership import EVENTS_SUFFIX, LOCK, check_not_the_users, is_ours
 from avl_prompts.storage.settings import differences
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
@@ -25,7 +26,10 @@ class RunFiles:
         self.checkpoint = path / "checkpoint"
 
     def events(self) -> list[Path]:
-        return sorted(self.tensorboard.glob("events.out.tfevents.*"))
+        """The first release gave them no suffix to tell them from a user's."""
+        unmarked = is_ours(self.description) and self._described()["defaults_version"] == 1
+        pattern = "events.out.tfevents.*" + ("" if unmarked else EVENTS_SUFFIX)
+        return sorted(self.tensorboard.glob(pattern))
 
     def files(self) -> list[Path]:
         """Those that exist, from the first that a run writes to the last."""
@@ -40,8 +44,11 @@ class RunFiles:
         if self.results.exists():
             return Results.read(self.results).settings
         if self.description.exists():
-            return upgraded_run_settings(json.loads(self.description.read_bytes()))
+            return self._described()
         return None
+
+    def _described(self) -> dict[str, Any]:
+        return upgraded_run_settings(json.loads(self.description.read_bytes()))
 
     def changes(self, settings: Mapping[str, Any]) -> str:
         """How `settings` differ from this run's."""
@@ -79,6 +86,22 @@ class OutputFolder:
         self.main = RunFiles(path)
         self.replacement = RunFiles(path / ".replacement")
 
+    def refuse_users_files(self) -> None:
+        for path in (self.main.description, self.main.results, self.main.checkpoint / MANIFEST):
+            check_not_the_users(path)
+
+    def refuse_saved_model(self) -> None:
+        """It would be read in place of the model that a run leaves."""
+        saved = [self.main.path] if is_ours(self.main.path / MANIFEST) else []
+        if self.main.has_checkpoint and not self.main.description.exists():
+            saved.append(self.main.checkpoint)
+        if saved:
+            raise FileExistsError(
+                f"{saved[0]} holds a model from strategy.save, which a run may neither replace "
+                f"nor leave in front of its own. Choose another --out, or move {MANIFEST} and its "
+                "tensors file away."
+            )
+
     def refuse_earlier_run(self, changes: str = "") -> None:
         if not self.main.files():
             return
@@ -102,8 +125,12 @@ class OutputFolder:
         for run in (self.replacement, self.main):
             if run.files() and (resume or keep_finished):
                 changes = run.changes(settings)
-                if not changes and (resume or run.results.exists()):
+                if not changes and run.results.exists():
                     return run, True
+                if not changes and resume:
+                    self.refuse_saved_model()
+                    return run, True
+        self.refuse_saved_model()
         if not overwrite:
             self.refuse_earlier_run(changes)
         run = self.replacement if self.main.files() else self.main
@@ -121,6 +148,6 @@ class OutputFolder:
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
         with suppress(OSError):  # Only empty folders go.
-            (self.replacement.checkpoint / ".lock").unlink(missing_ok=True)
+            (self.replacement.checkpoint / LOCK).unlink(missing_ok=True)
             for folder in (*self.replacement.path.iterdir(), self.replacement.path):
                 folder.rmdir()

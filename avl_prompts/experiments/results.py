@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from avl_prompts import __version__
 from avl_prompts.storage.files import write_atomically
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
@@ -16,12 +17,14 @@ INCIDENTAL = (
     *("out", "resume", "overwrite", "workers", "device", "compile"),
     # The effects of these are among the other settings.
     *("data", "download_dir", "test_list", "preset", "defaults_version"),
+    *("source_fingerprint", "resumed_in"),
 )
-_LIBRARIES = ("avl-prompts", "avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
+_LIBRARIES = ("avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
 
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+    own = {"python": platform.python_version(), "avl-prompts": __version__}
+    return own | {name: version(name) for name in _LIBRARIES}
 
 
 @dataclass(frozen=True)

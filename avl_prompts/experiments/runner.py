@@ -4,11 +4,12 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+import torch
 from rich.console import Console
 from rich.progress import Progress
 
 from avl_prompts import distributed
-from avl_prompts.backbones.hardware import resolve_device
+from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 from avl_prompts.distributed import on_main
 from avl_prompts.experiments.board import Board
 from avl_prompts.experiments.display import ProgressLogger
@@ -17,6 +18,7 @@ from avl_prompts.experiments.preparing import Prepared, prepare
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.training import Record, results_of, train_through
+from avl_prompts.reports.formats import printable
 from avl_prompts.storage.files import sole_writer
 
 
@@ -27,11 +29,14 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
     """
     folder = OutputFolder(settings.out.expanduser())
     distributed.join(resolve_device(settings.device))
+    on_main(folder.refuse_users_files)
     if not (settings.overwrite or settings.resume or keep_finished):
         on_main(folder.refuse_earlier_run)
     console.print("Loading the images and the backbone")
     goes_on = settings.resume or (keep_finished and not settings.overwrite)
-    prepared = (goes_on and _as_earlier_release(settings, folder)) or prepare(settings)
+    prepared = (goes_on and _as_begun(settings, folder)) or prepare(settings)
+    if prepared.data.summary:
+        console.print(*map(printable, prepared.data.summary.splitlines()), sep="\n", soft_wrap=True)
     with ExitStack() as lock:
         on_main(lambda: lock.enter_context(sole_writer(folder.main.path)))
         choices = {"resume": settings.resume, "overwrite": settings.overwrite}
@@ -41,18 +46,33 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
             console.print(f"{folder.main.path} has already finished with these settings")
             return on_main(lambda: Results.read(files.results))
         record = _resume(prepared, files, console) if is_earlier else Record()
-        results = _train(prepared, files, record, console)
+        try:
+            results = _train(prepared, files, record, console)
+        except ValueError:
+            begun = prepared.strategy.clock.train_iterations or files.has_checkpoint
+            if not begun and not distributed.rank():
+                files.clear()  # It was refused, so there is no run to resume or to keep.
+            raise
         on_main(lambda: results.write(files.results))
         on_main(folder.finish)
     return results
 
 
-def _as_earlier_release(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
-    """The run under an earlier release's defaults, if that is the one in the folder."""
+def _as_begun(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
+    """The folder's run, if it differs only in what its release or its machine chose for it."""
     for files in (folder.replacement, folder.main):
-        earlier = on_main(files.settings)
-        if earlier and earlier["defaults_version"] < settings.defaults_version:
-            prepared = prepare(replace(settings, defaults_version=earlier["defaults_version"]))
+        if (earlier := on_main(files.settings)) is None:
+            continue
+        begun, precision = replace(settings, defaults_version=earlier["defaults_version"]), None
+        if settings.precision == "auto":
+            native = resolve_dtype("auto", resolve_device(settings.device)) == torch.bfloat16
+            if earlier["precision"] == "fp32" and native:
+                begun = replace(begun, precision="fp32")
+            elif earlier["precision"] == "bf16" and not native:
+                precision = {"precision": "bf16", "resumed_in": "fp32"}
+        if begun != settings or precision:
+            prepared = prepare(begun)
+            prepared.resolved.update(precision or {})
             if not on_main(partial(files.changes, prepared.resolved)):
                 return prepared
     return None
@@ -63,9 +83,13 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
     if not on_main(lambda: files.has_checkpoint):
         reason = "cannot be resumed part-way" if settings.is_baseline else "saved no checkpoint"
         console.print(f"{settings.method} {reason}, so its run starts again")
+        if "resumed_in" in prepared.resolved:
+            prepared.resolved["precision"] = prepared.resolved.pop("resumed_in")
         on_main(lambda: files.start(prepared.resolved))
         return Record()
-    saved = prepared.strategy.load(files.checkpoint)
+    saved = prepared.strategy.load(
+        files.checkpoint, allow=["precision"]
+    )  # `claim` has compared it.
     on_main(lambda: files.rewind_events(saved["events"]))
     record = Record(**saved["record"])
     console.print(f"Resuming after {prepared.strategy.clock.train_iterations} updates")
@@ -74,10 +98,11 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
 
 def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console) -> Results:
     settings, strategy, data = prepared.settings, prepared.strategy, prepared.data
+    resolved = prepared.resolved
     console.print(
         f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
         f"{settings.tasks} {prepared.plan.phase_name}(s), "
-        f"on {prepared.resolved['device']} in {prepared.resolved['precision']}"
+        f"on {resolved['device']} in {resolved.get('resumed_in', resolved['precision'])}"
     )
     with ExitStack() as stack:
         bar = ProgressLogger(stack.enter_context(Progress(console=console, transient=True)))
@@ -92,8 +117,7 @@ def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console
             if board is not None:
                 board.writer.flush()
             if not settings.is_baseline:
-                side = data.train[0][0].shape[-1]
-                extra = {"record": vars(record), "events": files.event_sizes(), "image_side": side}
+                extra = {"record": vars(record), "events": files.event_sizes()}
                 strategy.save(files.checkpoint, extra)
 
         train_through(prepared, record, bar, board, save)

@@ -50,10 +50,16 @@ class Options:
     """Use only the first so many test images of each class."""
     validation: bool = False
     """For tuning: test on the training images that --train-per-class leaves out."""
+    split: Literal["stable", "exact"] | None = None
+    """For a folder without test images. Unset: stable, which keeps each image on its side when
+    other files come or go. exact tests exactly a fifth of each class."""
+    bit_depth: Literal[8, 10, 12, 14, 16] | None = None
+    """The real depth of a folder's 16-bit files. Unset: the least that holds their values."""
     test_list: Path | None = None
     """imagenet-r: a file that lists the test images, one CLASS/FILE on each line."""
     backbone: str | None = None
     """A pretrained timm ViT, or open_clip's ARCHITECTURE/WEIGHTS for the CLIP methods.
+    Add @FILE to take the weights from a file, or name a folder as local-dir:PATH.
     Unset: ViT-B/16, with ImageNet-21k or OpenAI's weights."""
     image_size: int | None = None
     """The side that images are resized to. Unset: the backbone's own."""

@@ -34,7 +34,7 @@ class TunedViT(nn.Module):
         self.dtype = dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.preprocess(x).float()
+        x = self.preprocess.normalised(x).float()
         for block in self.vit.blocks:
             attention: Any = block.attn
             attention.fused_attn = fuses_attention(x.device, self.dtype)

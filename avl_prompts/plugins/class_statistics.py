@@ -8,6 +8,7 @@ import torch
 from avalanche.core import SupervisedPlugin
 from torch import nn
 
+from avl_prompts.backbones.hardware import total_memory
 from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import image_batches
 from avl_prompts.distributed import shard_of
@@ -18,6 +19,9 @@ from avl_prompts.plugins.features import Version, current_version, feature_batch
 from avl_prompts.plugins.preview import as_if_ended
 from avl_prompts.plugins.stages import random_order
 from avl_prompts.probing import HeadInput, evaluating, find_head
+
+# For each entry of the Gram matrix: itself, two copies, the eigenvectors and their workspace.
+_SOLVING_BYTES = 6 * 8
 
 
 class ClassStatisticsPlugin(SupervisedPlugin):
@@ -78,8 +82,14 @@ class ClassStatisticsPlugin(SupervisedPlugin):
         head: Any = find_head(model, self.head)
         if (solved := self._solved_head(model)) is None:
             width, classes = shape or (head.in_features, head.out_features)
+            device = next(model.parameters()).device
+            if (needed := _SOLVING_BYTES * self.size**2) > (memory := total_memory(device)):
+                raise ValueError(
+                    f"Class statistics of size {self.size} need about {needed / 2**30:,.0f} GiB "
+                    f"to solve, and {device} has {memory / 2**30:.0f} GiB. Choose a smaller size."
+                )
             statistics = ClassStatistics(width, classes, self.size, self.seed)
-            solved = SolvedHead(head, statistics.to(next(model.parameters()).device))
+            solved = SolvedHead(head, statistics.to(device))
         model.set_submodule(self.head, solved)
         return solved
 

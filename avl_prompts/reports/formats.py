@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, fields
+from pathlib import Path
 
 from rich.console import Group
 from rich.table import Table
@@ -29,6 +30,7 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
+_CONTROLS = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]"
 
 
 def terminal(protocol: Protocol) -> Group:
@@ -96,8 +98,15 @@ def as_csv_text(text: str) -> str:
     return re.sub(r"^(?=\s*[=+\-@])", "'", printable(text))
 
 
+def as_csv_path(path: Path) -> str:
+    """It stays a path to its file, and a spreadsheet does not take it for a formula."""
+    text = re.sub(r"^(?=\s*[=+\-@])", "./", str(path))
+    return re.sub(_CONTROLS, lambda found: repr(found[0])[1:-1], text)
+
+
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Without what would steer a terminal, or cannot be encoded. Every script stays as it is."""
+    return re.sub(rf"{_CONTROLS}|[\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
 
 
 def with_deviation(value: float | None, deviation: float | None) -> str:

@@ -1,20 +1,22 @@
 """Find finished runs, and sort them by protocol and by what was run."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any, get_args
 
+from avl_prompts.data.catalogue import NAMES
 from avl_prompts.experiments.methods import Method
 from avl_prompts.experiments.results import INCIDENTAL, Results
+from avl_prompts.storage.ownership import is_ours
 from avl_prompts.storage.settings import flatten
 
 # Runs that differ in any of these saw other streams, and never share a table.
 _PROTOCOL = (
     *("scenario", "tasks", "class_order_seed", "first_classes"),
-    *("train_per_class", "test_per_class", "validation"),
+    *("train_per_class", "test_per_class", "validation", "split"),
 )
 # These are named in the caption where all of a table's runs agree, or else beside the method.
 _NOTABLE = ("backbone", "image_size", "epochs", "precision")
@@ -39,21 +41,63 @@ class Protocol:
     variants: list[Variant]
 
 
-def find_runs(folders: Iterable[Path]) -> dict[Path, Results]:
+def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]:
+    """The runs by folder, and the files named results.json that are something else."""
     found: dict[Path, Results] = {}
+    others = []
     for folder in folders:
-        if not (paths := sorted(folder.expanduser().rglob("results.json"))):
-            raise ValueError(f"{folder} holds no finished run: there is no results.json in it")
-        found |= {path.resolve().parent: Results.read(path) for path in paths}
-    return found
+        paths = sorted(folder.expanduser().rglob("results.json"))
+        ours = [
+            path
+            for path in paths
+            if is_ours(path) or is_ours(path.with_name("run.json")) or _reads(path)
+        ]
+        if not ours:
+            raise ValueError(
+                f"{folder} holds no finished run: there is no run's results.json in it"
+            )
+        found |= {path.resolve().parent: Results.read(path) for path in ours}
+        others += [path for path in paths if path not in ours]
+    return found, others
 
 
 def group_runs(runs: Mapping[Path, Results]) -> list[Protocol]:
-    protocols: dict[str, dict[Path, Results]] = defaultdict(dict)
+    protocols: dict[tuple[str, str], dict[Path, Results]] = defaultdict(dict)
     for path, run in runs.items():
         stream = [run.settings.get(name) or None for name in _PROTOCOL]
-        protocols[json.dumps([_data_name(run), run.classes, stream, run.task_classes])][path] = run
-    return [_protocol(members) for members in protocols.values()]
+        name = json.dumps([_data_name(run), run.classes, stream, run.task_classes])
+        protocols[name, _images(run, runs.values())][path] = run
+    namesakes, found = Counter(name for name, _ in protocols), []
+    for (name, images), members in protocols.items():
+        protocol = _protocol(members)
+        caption = f"{protocol.caption}, images={images}"
+        found.append(replace(protocol, caption=caption) if namesakes[name] > 1 else protocol)
+    return found
+
+
+def _reads(path: Path) -> bool:
+    """Whether it is a run's results that another program has written out again."""
+    try:
+        Results.read(path)
+    except (ValueError, OSError):
+        return False
+    return True
+
+
+def _images(run: Results, runs: Iterable[Results]) -> str:
+    """The same for runs on the same images, however their seeds divided those."""
+    own = run.settings
+    if own.get("source_fingerprint") or not own.get("data_fingerprint"):
+        return own.get("source_fingerprint") or ""
+    # It is from a release that recorded only the fingerprint of its own split.
+    twins = [
+        r.settings for r in runs if r.settings.get("data_fingerprint") == own["data_fingerprint"]
+    ]
+    for twin in twins:
+        if twin.get("source_fingerprint"):
+            return twin["source_fingerprint"]
+    is_fixed = own["data"] in NAMES or any(twin["seed"] != own["seed"] for twin in twins)
+    return own["data_fingerprint"] if is_fixed else own["data"]
 
 
 def _protocol(runs: Mapping[Path, Results]) -> Protocol:

@@ -13,6 +13,7 @@ import safetensors.torch
 from torch import Tensor
 
 from avl_prompts.storage.files import sole_writer, write_atomically
+from avl_prompts.storage.ownership import check_not_the_users, is_ours
 from avl_prompts.storage.packing import pack, unpack
 from avl_prompts.storage.upgrades import upgraded_checkpoint
 
@@ -33,6 +34,7 @@ def write_checkpoint(folder: Path, state: dict[str, Any]) -> None:
         "state_sha256": _state_digest(packed),
         "state": packed,
     }
+    check_not_the_users(folder / MANIFEST)
     with sole_writer(folder):
         is_new = not (folder / name).exists()
         write_atomically(folder / name, content)
@@ -53,7 +55,7 @@ def read_checkpoint(folder: str | Path) -> dict[str, Any]:
     found = [path for path in (folder, folder / "checkpoint") if (path / MANIFEST).exists()]
     if not found:
         raise FileNotFoundError(f"{folder} holds no checkpoint. Baselines do not save one.")
-    path = found[0] / MANIFEST
+    path = min(found, key=lambda path: not is_ours(path / MANIFEST)) / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
         version = int(manifest["format_version"])

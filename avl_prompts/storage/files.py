@@ -7,6 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from avl_prompts.storage.ownership import LOCK
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash or on a full disk, `path` holds either its old content or all of the new."""
@@ -28,7 +30,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     """The system releases the lock when its process ends, however that happens."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout:
         raise BlockingIOError(f"Another run is writing to {folder}") from None
     with lock:

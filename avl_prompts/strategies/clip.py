@@ -108,7 +108,7 @@ class CLIPPrompt(PromptTemplate):
             train_mb_size=train_mb_size,
             **options,
         )
-        self.class_names: list[str] = list(class_names)
+        self.class_names = class_names
         self.classes.limit = f"class_names has {len(class_names)} names, which"
         if (prompt := self.model.image_prompt) is not None:
             group = self.optimizer.param_groups[0]
@@ -141,7 +141,7 @@ class CLIPPrompt(PromptTemplate):
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
         for experience in experiences:
-            check_names_follow(experience, self.class_names)
+            check_names_follow(experience, self.names.given)
 
 
 class ZeroShotCLIP(CLIPPrompt):

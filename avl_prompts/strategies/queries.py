@@ -29,7 +29,8 @@ class QueryCache:
         """Forget everything if the backbone has been moved, changed or set up differently."""
         weights = tuple((w.data_ptr(), w._version) for w in backbone.buffers())
         autocast = torch.is_autocast_enabled(backbone.preprocess.mean.device.type)
-        now = weights, backbone.preprocess.size, backbone.preprocess.test_crop, autocast
+        preprocess = backbone.preprocess
+        now = weights, preprocess.size, preprocess.test_crop, autocast, backbone.activation
         if now != self._backbone:
             self._backbone, self._queries, self.size = now, OrderedDict(), 0
 

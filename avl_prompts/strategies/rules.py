@@ -15,14 +15,19 @@ from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attribu
 from avl_prompts.backbones.hardware import Precision
 from avl_prompts.backbones.preprocess import Augment, Preprocess
 from avl_prompts.checks import check_counts, check_positive
+from avl_prompts.data.augment import PAPERS_AUGMENT
 from avl_prompts.data.experiences import is_online, with_attributes
+from avl_prompts.data.floats import FloatImages
 from avl_prompts.data.loader import BatchLoader
+from avl_prompts.data.reader import ImageReader
 from avl_prompts.evaluation.evaluator import new_metrics
 from avl_prompts.learning import learning
 from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
 from avl_prompts.plugins.preview import as_if_ended
 from avl_prompts.strategies.classes import Labels, Scenario, SeenClasses, masked_cross_entropy
 from avl_prompts.strategies.guards import FiniteGuard, check_keywords
+from avl_prompts.strategies.intake import for_evaluation, for_training
+from avl_prompts.strategies.names import ClassNames
 from avl_prompts.strategies.online import check_online, of_one_kind
 from avl_prompts.strategies.periodic import StreamPeriodicEval
 
@@ -42,6 +47,8 @@ class SharedOptions(TypedDict, total=False):
     scenario: Scenario
     augment: Augment | None
     test_crop: float
+    float_images: FloatImages
+    check_class_names: bool
     optimizer: Callable[..., Optimizer]
     max_grad_norm: float | None
     eval_mb_size: int | None
@@ -70,7 +77,10 @@ class SharedRules(_Template):
     """Checks streams, loads and prepares minibatches, and decides which classes compete."""
 
     default_epochs = 1
+    AUGMENT: Augment = PAPERS_AUGMENT
     takes_steps = True
+    takes_class_names = False
+    """Whether `class_names` is the user's wording. Otherwise it is read from the datasets."""
     needs_boundaries: str | None = None
     """What keeps the strategy from learning on online streams, named as a user would know it."""
     network: Any
@@ -84,10 +94,14 @@ class SharedRules(_Template):
         preprocess: Preprocess,
         augment: Augment | None,
         max_grad_norm: float | None,
+        float_images: FloatImages,
+        check_class_names: bool,
     ) -> None:
         """Called once the Avalanche template is built."""
         self.classes = classes
         self.preprocess = preprocess
+        self.reader = ImageReader(preprocess, float_images)
+        self.names = ClassNames(check_class_names)
         self.augment = augment
         self.max_grad_norm = max_grad_norm
         self.online = False  # Whether the latest call of `train` was given an online stream.
@@ -103,6 +117,15 @@ class SharedRules(_Template):
             if isinstance(plugin, ClassStatisticsPlugin):
                 plugin.attach(self.model)
         adapt_parts(self)
+
+    @property
+    def class_names(self) -> Any:
+        """The name of each label, or None if no dataset has had any."""
+        return self.names.as_list()
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str] | None) -> None:
+        self.names.assign(names)
 
     @property
     def train_epochs(self) -> int:
@@ -139,6 +162,7 @@ class SharedRules(_Template):
         adapt_parts(self)
         experiences = list(_as_iterable(exp_list))
         self.check_experiences(experiences)
+        experiences = list(for_evaluation(self, experiences))
         self.classes.check_evaluation(experiences)
         with (
             as_if_ended(self, kwargs.get("num_workers", 0)),
@@ -193,13 +217,15 @@ class SharedRules(_Template):
         self.online = is_online(first)
         if self.online:
             check_online(self, eval_streams)
+            # The first is taken in now, so that it is refused before any callback.
+            _, experiences = of_one_kind(for_training(self, experiences))
             eval_streams = eval_streams or []  # Avalanche's default would read the stream ahead.
         else:
             experiences = list(experiences)
             self.check_experiences(experiences)
+            experiences = list(for_training(self, experiences))
             self._labels = self.classes.check_training(experiences)
         check_parts(self, first, [] if self.online else self._labels, eval_streams)
-        self._check_training(first)
         self.mid_training = True
         super().train(experiences, eval_streams, **kwargs)
 
@@ -235,9 +261,6 @@ class SharedRules(_Template):
         for name, value in state["step"].items():
             setattr(self, name, value)
 
-    def _check_training(self, first: Any) -> None:
-        """The last check before a call of `train` begins, given its first experience or None."""
-
     def _optimized(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
@@ -268,7 +291,8 @@ class SharedRules(_Template):
             self.classes.add_batch(distributed.shard_of(self).gather(self.mb_y))
 
     def _prepared(self, images: Tensor) -> Tensor:
-        if not self.is_training or self.augment is None:
+        twice = self.experience.is_augmented and self.augment is self.AUGMENT
+        if not self.is_training or self.augment is None or twice:
             return self.preprocess(images)
         with distributed.own_random_state(self.device, self.clock.train_iterations):
             return self.preprocess(images, self.augment)

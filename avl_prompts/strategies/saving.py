@@ -40,7 +40,9 @@ def collect_state(strategy: Any) -> dict[str, Any]:
     model, device = strategy.model, strategy.device
     return {
         "backbone": identify(model),
-        "class_names": strategy.class_names,
+        "class_names": strategy.names.given if strategy.takes_class_names else strategy.class_names,
+        "found_names": strategy.names.found,
+        "images": strategy.reader.state_dict(),
         "num_classes": model.head.out_features,
         "settings": _settings(strategy),
         "weights": model.state_dict(),
@@ -64,8 +66,9 @@ def restore_state(strategy: Any, state: dict[str, Any], allow: Collection[str]) 
     try:
         allow = [allow] if isinstance(allow, str) else allow
         _inherit_defaults(strategy, state["settings"], allow)
-        _check(strategy, state, allow)
+        activation = _check(strategy, state, allow)
         _load(strategy, state)
+        strategy.model.backbone.use_activation(activation)
     except BaseException:
         snapshot.restore()
         raise
@@ -92,6 +95,8 @@ def _load(strategy: Any, state: dict[str, Any]) -> None:
     strategy.classes.load_state_dict(state["classes"])
     if not strategy.takes_class_names:
         strategy.class_names = state["class_names"]
+    strategy.names.found = state["found_names"]
+    strategy.reader.load_state_dict(state["images"])
     for plugin, saved in zip(_saved_plugins(strategy), state["plugins"], strict=True):
         plugin.load_state_dict(saved)
         if hasattr(plugin, "resume"):
@@ -106,7 +111,8 @@ def _load(strategy: Any, state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["random"]["cuda"], strategy.device)
 
 
-def _check(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> None:
+def _check(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> Any:
+    """Returns the activation that the checkpoint's backbone had."""
     if unknown := sorted({*allow} - {*CHANGEABLE, *state["unsaved_plugins"]}):
         raise ValueError(f"allow cannot take {unknown}. It takes {', '.join(CHANGEABLE)}.")
     saved, now = state["settings"], _settings(strategy)
@@ -115,7 +121,7 @@ def _check(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> None
         grown.append("prompts.pool_size")
     if changed := differences(saved, now, [*CHANGEABLE, *grown]):
         raise ValueError(f"The checkpoint has other settings: {changed}")
-    check_same_backbone(state["backbone"], strategy.model)
+    activation = check_same_backbone(state["backbone"], strategy.model)
     if changed := differences(saved, now, [*allow, *grown]):
         raise ValueError(
             f"The checkpoint has other settings: {changed}. To train on with the new ones, name "
@@ -131,6 +137,7 @@ def _check(strategy: Any, state: dict[str, Any], allow: Collection[str]) -> None
         raise ValueError(f"The checkpoint has {count} classes, more than the strategy's head")
     if strategy.takes_class_names and strategy.class_names[:count] != names:
         raise ValueError(f"class_names must begin with the checkpoint's: {names}")
+    return activation
 
 
 def _settings(strategy: Any) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from avl_prompts.backbones.loading import check_nothing_to_train
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE, FrozenViT
 from avl_prompts.data.augment import PAPERS_AUGMENT
+from avl_prompts.data.floats import FloatImages
 from avl_prompts.data.loader import BatchLoader
-from avl_prompts.data.names import extended_names
 from avl_prompts.distributed import Shard
 from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
 from avl_prompts.models.base import PromptModel
@@ -55,8 +55,12 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         scenario: "class" ranks all classes seen so far, and never reads a task label. "task"
             ranks the classes of each test image's task.
         recent_batches: On an online stream, the loss covers the classes of so many minibatches.
-        augment: What is done to uint8 training batches, on the device. None turns it off.
-        test_crop: The central fraction of each side that unaugmented uint8 images keep.
+        augment: What is done to training batches, on the device. None turns it off. The default
+            is left out for a dataset whose own transforms are random.
+        test_crop: The central fraction of each side that unaugmented images keep.
+        float_images: What a dataset's floats are: "pixels" in [0, 1], "prepared" for the
+            backbone, or the `Normalize` that they went through. "auto" finds out.
+        check_class_names: Refuse a dataset that gives a known label to a class of another name.
         optimizer: Called as `optimizer(parameters, lr=lr)`.
         max_grad_norm: The gradient's norm is clipped to this. None turns clipping off.
         device: "auto" is CUDA where there is one.
@@ -69,8 +73,6 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
     model: PromptModel
     mb_output: Tensor
     loss: Tensor
-    takes_class_names = False
-    """Whether `class_names` is the user's. Otherwise it is read from the benchmark, if there."""
 
     def __init__(
         self,
@@ -86,6 +88,8 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         recent_batches: int = 1,
         augment: Augment | None = PAPERS_AUGMENT,
         test_crop: float = 1.0,
+        float_images: FloatImages = "auto",
+        check_class_names: bool = True,
         optimizer: Callable[..., Optimizer] = adam,
         max_grad_norm: float | None = 1.0,
         eval_mb_size: int | None = 128,
@@ -111,7 +115,6 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         self.network = model
         self.lr = lr
         self.optimizer_state = OptimizerState()
-        self.class_names: list[str] | None = None
         self.shard = Shard()  # This process's rows of the current minibatch.
         self.queries = QueryCache(query_cache_mb)
         self._rollback = Rollback(self, self.queries)
@@ -128,7 +131,9 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
             peval_mode=peval_mode,
             **sizes,
         )
-        self.set_rules(classes, frozen.preprocess, augment, max_grad_norm)
+        self.set_rules(
+            classes, frozen.preprocess, augment, max_grad_norm, float_images, check_class_names
+        )
         if compile:  # Other sizes are rare, and each would be compiled on its own.
             place = distributed.rank(), distributed.world_size()
             full = self.train_mb_size, self.eval_mb_size
@@ -225,10 +230,6 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         """Avalanche's warning is of its own, unused, support. Here a plugin needs none."""
         return True
 
-    def _check_training(self, first: Any) -> None:
-        if not self.takes_class_names:
-            self.class_names = extended_names(self.class_names, first)
-
     def _before_training(self, **kwargs: Any) -> None:
         distributed.share_random_state()
         distributed.copy_from_main(self.model.parameters())
@@ -261,10 +262,7 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
     def _unpack_minibatch(self) -> None:
         if distributed.world_size() > 1:
             if not isinstance(self.dataloader, BatchLoader):
-                raise ValueError(
-                    "A plugin replaced the data loader, as Avalanche's replay does. That works "
-                    "with one process only."
-                )
+                raise ValueError("A plugin replaced the data loader, which takes one process")
             self.shard = self.dataloader.shard
         backbone = self.model.backbone
         if backbone.compiled_sizes and self.device.type == "cuda":

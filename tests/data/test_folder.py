@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from avl_prompts import load_images
-from avl_prompts.data.decoding import read_square
+from avl_prompts.data.decoding import read_file
 
 
 def write(root, *names, size=(8, 8)):
@@ -36,7 +36,7 @@ def test_splits_are_matched_by_class_name_and_clutter_is_ignored(tmp_path):
 @pytest.mark.parametrize("parent", ["", "train/"])
 def test_a_folder_without_test_images_is_split_by_seed(tmp_path, parent):
     write(tmp_path, *(f"{parent}{name}/{i}.png" for name in ("bus", "train") for i in range(10)))
-    data, again, other = (load_images(tmp_path, seed=seed) for seed in (0, 0, 1))
+    data, again, other = (load_images(tmp_path, seed=seed, split="exact") for seed in (0, 0, 1))
     assert data.class_names == ["bus", "train"]
     assert data.test.targets == [0, 0, 1, 1]
     assert sorted(levels(data.train) + levels(data.test)) == [(i, i // 10) for i in range(20)]
@@ -78,7 +78,7 @@ def save_with_alpha(path):
 )
 def test_every_way_of_saving_gives_the_same_pixels(tmp_path, save):
     save(tmp_path / "image")
-    assert torch.equal(read_square(tmp_path / "image", 8), torch.tensor(GREY).expand(3, 8, 8))
+    assert torch.equal(read_file(tmp_path / "image", (8, 8)), torch.tensor(GREY).expand(3, 8, 8))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,9 @@ def test_every_way_of_saving_gives_the_same_pixels(tmp_path, save):
             [*(f"train/{c}/1.png" for c in "abc"), "test/a/1.png", "test/b/1.png"],
             r"classes: \['c'\]",
         ),
-        ([f"{s}/{c}/1.png" for s in ("training", "testing") for c in "ab"], "not one class"),
+        ([f"{c}/{s}/1.png" for s in ("train", "test") for c in "ab"], "not one class"),
+        ([f"{s}/{c}/1.png" for s in ("train", "extra") for c in "ab"], "Cannot tell whether"),
+        ([f"{s}/{c}/1.png" for s in ("images", "test") for c in "ab"], "has no train folder"),
     ],
 )
 def test_a_bad_layout_is_explained(tmp_path, names, message):

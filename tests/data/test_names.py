@@ -1,11 +1,29 @@
+from dataclasses import replace
+
 import pytest
-from avalanche.benchmarks import class_incremental_benchmark, nc_benchmark
+from avalanche.benchmarks import (
+    benchmark_with_validation_stream,
+    class_incremental_benchmark,
+    nc_benchmark,
+    split_online_stream,
+)
 from avalanche.benchmarks.utils import as_classification_dataset
 from helpers import COLOURS, colour_benchmark, colour_images, labelled, make
 from timm.data import ImageNetInfo
 from torch.utils.data import Subset
 
-from avl_prompts import CLIPPrompt, class_names_of, load_images, split_benchmark
+from avl_prompts import (
+    BestPrompt,
+    ClassStatisticsPlugin,
+    CLIPPrompt,
+    SinglePrompt,
+    baselines,
+    class_names_of,
+    gaussian_benchmark,
+    load_images,
+    split_benchmark,
+)
+from avl_prompts.data.images import ImageData
 from avl_prompts.models.wording import class_words
 
 
@@ -111,3 +129,76 @@ def test_bad_names_are_explained(names, message):
 def test_a_label_without_a_name_is_explained():
     with pytest.raises(ValueError, match=r"labels \[4, 5\], but class_names has 4"):
         make(CLIPPrompt, class_names=COLOURS[:4]).train(colour_benchmark().train_stream)
+
+
+def renamed(names):
+    dataset = named_colours()
+    dataset.classes = names
+    return dataset
+
+
+def incremental(dataset):
+    data = {name: as_classification_dataset(dataset) for name in ("train", "test")}
+    return class_incremental_benchmark(data, num_experiences=2, seed=1)
+
+
+def plain(dataset):
+    return nc_benchmark(dataset, dataset, 2, False, shuffle=False)
+
+
+STREAMS = {
+    "tasks": lambda d: plain(d).train_stream,
+    "renumbered": lambda d: renumbered(d).train_stream,
+    "online": lambda d: split_online_stream(renumbered(d).train_stream, 8),
+    "task-free": lambda d: gaussian_benchmark(d, d, batch_size=4).train_stream,
+    "class_incremental_benchmark": lambda d: incremental(d).train_stream,
+    "validation": lambda d: benchmark_with_validation_stream(renumbered(d), 0.2, True).train_stream,
+}
+
+
+@pytest.mark.parametrize("method", [SinglePrompt, baselines.Naive])
+@pytest.mark.parametrize("kind", STREAMS)
+def test_names_travel_with_every_kind_of_stream_and_are_checked(kind, method):
+    names, dataset = ["1", "10", "2", "20", "3", "30"], named_colours()
+    truth = {image.numpy().tobytes(): names[label] for image, label in dataset}
+    strategy = make(method)
+    strategy.train(STREAMS[kind](renamed(names)))
+    for experience in STREAMS[kind](dataset):
+        for x, y, *_ in experience.dataset:
+            assert strategy.class_names[y] == truth[x.numpy().tobytes()]
+    steps = strategy.clock.train_iterations
+    for call in (strategy.train, strategy.eval):
+        with pytest.raises(ValueError, match=r"has meant '\d+', and means '\d+'"):
+            call(STREAMS[kind](renamed([*names[1:], "4"])))
+    assert strategy.clock.train_iterations == steps
+
+
+def test_a_test_set_that_lacks_a_class_is_refused_until_it_is_relabelled():
+    digits = load_images("digits", train_per_class=20, test_per_class=5).first_classes(3)
+    strategy = make(BestPrompt, num_classes=3, plugins=[ClassStatisticsPlugin(64)])
+    strategy.train(split_benchmark(digits, 1).train_stream)
+    items, labels = digits.test.items, digits.test.targets
+    kept = [(item, label - 1) for item, label in zip(items, labels, strict=True) if label]
+    lacking = replace(digits.test, items=[k[0] for k in kept], targets=[k[1] for k in kept])
+    lacking = ImageData(lacking, lacking, ["1", "2"])
+    with pytest.raises(ValueError, match=r"images\.after\(strategy\.class_names\)"):
+        strategy.eval(split_benchmark(lacking, 1).test_stream)
+    found = strategy.eval(split_benchmark(lacking.after(strategy.class_names), 1).test_stream)
+    assert found["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.7
+
+
+def test_a_users_own_wording_is_kept_and_a_shift_is_still_noticed():
+    strategy, stream = make(SinglePrompt), plain(named_colours()).test_stream
+    strategy.train(stream)
+    strategy.class_names = list("abcdef")
+    strategy.eval(stream)
+    assert strategy.class_names == list("abcdef")
+    with pytest.raises(ValueError, match="'green' has been label 1, and is label 0"):
+        make(CLIPPrompt).eval(plain(renamed(COLOURS[1:7])).test_stream)
+
+
+def test_the_check_can_be_turned_off():
+    strategy = make(SinglePrompt, check_class_names=False)
+    for names in (COLOURS[:6], list("abcdef")):
+        strategy.train(plain(renamed(names)).train_stream)
+    assert strategy.class_names == COLOURS[:6]

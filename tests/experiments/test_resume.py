@@ -104,7 +104,9 @@ def test_a_resumed_runs_events_sort_after_those_of_the_same_second(tmp_path, mon
     monkeypatch.setattr("time.time", lambda: clock[0])
     monkeypatch.setattr("time.sleep", lambda seconds: clock.insert(0, clock[0] + seconds))
     files.tensorboard.mkdir()
-    (earlier := files.tensorboard / "events.out.tfevents.1700000000.~last-host.9.0").touch()
+    (
+        earlier := files.tensorboard / "events.out.tfevents.1700000000.~last-host.9.0.avl-prompts"
+    ).touch()
     files.rewind_events(files.event_sizes())
     Board(files.tensorboard).writer.close()
     assert files.events()[:-1] == [earlier]
@@ -127,7 +129,7 @@ def test_a_killed_replacement_keeps_the_old_run_and_can_be_finished(command, tmp
 @pytest.mark.parametrize("moves", range(5))
 def test_a_replacement_that_is_cut_short_while_moving_in_is_completed(tmp_path, moves, monkeypatch):
     folder, names = OutputFolder(tmp_path), ["run.json", "checkpoint/checkpoint.json"]
-    names += ["tensorboard/events.out.tfevents.{}", "results.json"]
+    names += ["tensorboard/events.out.tfevents.{}.avl-prompts", "results.json"]
     for run, text in ((folder.main, "old"), (folder.replacement, "new")):
         for name in names:
             (run.path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from avl_prompts.cli import main
+from avl_prompts.reports.grouping import find_runs, group_runs
 
 FULL = {"data": "cifar100", "backbone": "vit_base_patch16_224.orig_in21k", "image_size": 224}
 
@@ -149,8 +150,7 @@ def test_runs_that_cannot_be_tabulated_are_named(tmp_path):
     with pytest.raises(SystemExit, match="would count twice"):
         report(tmp_path)
     write_run(tmp_path / "c", "naive", 50.0, data_fingerprint="2")
-    with pytest.raises(SystemExit, match="different images"):
-        report(tmp_path)
+    (tmp_path / "c/run.json").write_text(json.dumps({"data": "digits", "out": "c"}, indent=2))
     for text, message in {
         "{": "c/results.json is damaged",
         '{"format_version": 2}': "newer",
@@ -158,3 +158,16 @@ def test_runs_that_cannot_be_tabulated_are_named(tmp_path):
         (tmp_path / "c/results.json").write_text(text)
         with pytest.raises(SystemExit, match=message):
             report(tmp_path)
+
+
+def test_the_first_releases_runs_on_other_images_get_a_table_of_their_own(tmp_path):
+    """It recorded only each run's own split, which for a folder may follow the seed."""
+    runs = {"a": ("./here/photos", 0, "1"), "b": ("./here/photos", 1, "2")}
+    runs |= {"c": ("./there/photos", 2, "3"), "d": ("digits", 0, "4"), "e": ("digits", 1, "5")}
+    for name, (data, seed, images) in runs.items():
+        write_run(tmp_path / name, "l2p", 50.0, data=data, seed=seed, data_fingerprint=images)
+    tables = group_runs(find_runs([tmp_path])[0])
+    assert [len(table.variants[0].runs) for table in tables] == [2, 1, 1, 1]
+    write_run(tmp_path / "f", "naive", 50.0, data="./here/photos", data_fingerprint="6")
+    with pytest.raises(SystemExit, match="different images"):
+        report(tmp_path)

@@ -81,7 +81,7 @@ def test_key_images_limits_the_query_pass_and_leaves_the_features():
     x, models = torch.rand(8, 3, 16, 16), []
     for count in (None, 2):
         torch.manual_seed(0)
-        models.append(make(DualPrompt, key_images=count).model)
+        models.append(make(DualPrompt, keys="learned", key_images=count).model)
     features, loss = models[1].training_features(x)
     assert torch.equal(features, models[0].training_features(x)[0])
     assert_close(loss, models[0].training_features(x[:2])[1])

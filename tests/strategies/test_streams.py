@@ -100,4 +100,4 @@ def test_a_datasets_collate_function_is_used():
         return default_collate(items)
 
     make(SinglePrompt).train(from_datasets(collate_fn=collate).train_stream[0])
-    assert sizes == [8, 8]
+    assert [size for size in sizes if size > 1] == [8, 8]  # Single items show what they hold.

@@ -1,0 +1,88 @@
+"""Get a timm model by its name, from the hub, a folder or a file of weights."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.layers import QuickGELU
+from timm.models.vision_transformer import checkpoint_filter_fn
+from torch import nn
+
+_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+
+
+def split_file(name: str) -> tuple[str, Path | None]:
+    """`NAME@FILE` takes the weights from a file. After `hf-hub:`, an @ names a revision."""
+    name, _, file = (name, "", "") if name.startswith(_SOURCES) else name.partition("@")
+    if not file:
+        return name, None
+    if not (path := Path(file).expanduser().absolute()).is_file():
+        raise ValueError(f"The backbone's weights {path} are not a file")
+    return name, path
+
+
+def create_timm_model(name: str) -> nn.Module:
+    architecture, file = split_file(name)
+    try:
+        model: Any = timm.create_model(architecture, pretrained=file is None, num_classes=0)
+    except (RuntimeError, KeyError, ValueError) as error:
+        cause = "its config is not timm's" if isinstance(error, KeyError) else error
+        close = _close_names(architecture)
+        hint = f" Close names: {', '.join(close)}." if architecture not in close else ""
+        raise ValueError(
+            f"Unknown backbone {name!r}, or timm cannot load it ({cause}).{hint}"
+        ) from error
+    if file is not None:
+        _check_statistics_are_known(architecture)
+        _load_file(model, file)
+    model.backbone_name = architecture if file is None else f"{architecture}@{file}"
+    # timm builds these with GELU, and only notes that they were trained otherwise.
+    notes = str(getattr(model, "pretrained_cfg", {}).get("notes"))
+    has_it = any(isinstance(layer, QuickGELU) for layer in model.modules())
+    model.corrected_activation = "natively QuickGELU" in notes and not has_it
+    if model.corrected_activation:
+        use_activation(model, QuickGELU)
+    return model
+
+
+def use_activation(vit: Any, activation: type[nn.Module]) -> None:
+    for block in vit.blocks:
+        block.mlp.act = activation().eval()
+
+
+def _load_file(model: Any, file: Path) -> None:
+    """timm's own loading lets weights be missing when it drops the classifier."""
+    try:
+        if file.suffix == ".npz":
+            model.load_pretrained(str(file))
+        else:
+            weights = checkpoint_filter_fn(timm.models.load_state_dict(str(file)), model)
+            heads = ("head.", "head_dist.")
+            model.load_state_dict({k: v for k, v in weights.items() if not k.startswith(heads)})
+    except Exception as error:  # Each format's reader has errors of its own.
+        raise ValueError(f"{file} does not hold weights for this architecture: {error}") from error
+
+
+def _check_statistics_are_known(architecture: str) -> None:
+    """A file does not say how its model's pixels were normalised. timm's tag does."""
+    names = [name for name in timm.list_pretrained() if name.partition(".")[0] == architecture]
+    configs: list[Any] = [timm.get_pretrained_cfg(name) for name in names]
+    if len({(tuple(config.mean), tuple(config.std)) for config in configs}) > 1:
+        raise ValueError(
+            f"The weights of {architecture} differ in how they normalise pixels. Name those that "
+            f"the file holds or was trained from, such as {names[0]}@FILE."
+        )
+
+
+def _close_names(name: str) -> list[str]:
+    """First by the words that they share, which finds timm's name for another library's."""
+    words = re.findall(r"[a-z0-9]+", name.lower().rpartition("/")[2])
+
+    def closeness(known: str) -> tuple[int, int, float]:
+        own = re.findall(r"[a-z0-9]+", known)
+        spelling = difflib.SequenceMatcher(None, name, known).ratio()
+        return len(set(words) & set(own)), -abs(len(own) - len(words)), spelling
+
+    return sorted(timm.list_pretrained(["vit*", "deit*"]), key=closeness, reverse=True)[:3]

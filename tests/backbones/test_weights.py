@@ -1,0 +1,119 @@
+"""Backbones from files, and timm names that need care."""
+
+import open_clip
+import pytest
+import timm
+import torch
+from helpers import colour_benchmark, colour_images, make, tiny_clip, tiny_clip_config, tiny_vit
+from safetensors.torch import save_file
+from timm.layers import QuickGELU
+from torch.testing import assert_close
+
+from avl_prompts import SinglePrompt, load_model
+from avl_prompts.backbones.clip_loading import load_clip
+from avl_prompts.backbones.loading import load_vit
+from avl_prompts.storage.checkpoint import read_checkpoint
+
+X = colour_images(per_class=1)[0]
+SIZE = {"img_size": 16, "patch_size": 8, "embed_dim": 24, "depth": 5, "num_heads": 2}
+OPENAI = "vit_base_patch16_clip_224.openai"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """timm's real names and configs, on tiny models whose pretrained weights are seeded."""
+    create = timm.create_model
+
+    def tiny(name, pretrained=False, **options):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(int(pretrained))
+            model = create(name, **SIZE | options)
+            for parameter in model.parameters():
+                parameter.data += 0.3 * torch.randn_like(parameter)
+        return model
+
+    monkeypatch.setattr(timm, "create_model", tiny)
+
+
+@pytest.mark.parametrize("suffix", ["pth", "safetensors"])
+def test_a_file_of_weights_is_loaded_and_recorded(hub, tmp_path, suffix, monkeypatch):
+    name, file = "vit_base_patch16_224.dino", tmp_path / f"mine.{suffix}"
+    own = timm.create_model(name, num_classes=7)
+    own.blocks[0].mlp.fc1.bias.data += 1
+    (torch.save if suffix == "pth" else save_file)(own.state_dict(), file)
+    monkeypatch.chdir(tmp_path)
+    strategy = make(SinglePrompt, backbone=f"{name}@{file.name}")
+    backbone, x = strategy.model.backbone, strategy.preprocess(X)
+    assert_close(x[:, 0], (X[:, 0] / 255 - 0.485) / 0.229)
+    assert_close(backbone(backbone.embed(x)), own.forward_features(x)[:, 0])
+    strategy.save(tmp_path / "model")
+    monkeypatch.chdir("/")
+    assert_close(load_model(tmp_path / "model")(X), strategy.model(X))
+
+
+def test_a_wrong_file_is_named(hub, tmp_path):
+    weights = timm.create_model("vit_base_patch16_224.dino").state_dict()
+    del weights["norm.bias"]
+    torch.save(weights, tmp_path / "short.pth")
+    (tmp_path / "text.pth").write_text("no weights")
+    for name, message in {
+        f"vit_base_patch16_224.dino@{tmp_path}/short.pth": r"(?s)short\.pth does not.*norm\.bias",
+        f"vit_base_patch16_224.dino@{tmp_path}/text.pth": r"text\.pth does not hold",
+        f"vit_base_patch16_224.dino@{tmp_path}/none.pth": r"none\.pth are not a file",
+        f"vit_base_patch16_224@{tmp_path}/short.pth": "how they normalise pixels",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            load_vit(name)
+
+
+def test_a_clip_file(tmp_path, monkeypatch):
+    config = tiny_clip_config() | {"quick_gelu": True}
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-32-quickgelu", config)
+    torch.save(tiny_clip().state_dict(), tmp_path / "clip.pt")
+    clip, x = load_clip(f"ViT-B-32-quickgelu/openai@{tmp_path}/clip.pt"), X / 255
+    assert_close(clip.encode_image(x), tiny_clip().encode_image(x))
+    assert clip.visual.preprocess_cfg["mean"] == open_clip.OPENAI_DATASET_MEAN
+
+
+def test_a_users_weights_are_not_recorded_as_the_stock_ones(hub, tmp_path):
+    name = "vit_base_patch16_224.dino"
+    for folder, pretrained in {"stock": True, "own": False}.items():
+        vit = timm.create_model(name, pretrained=pretrained, num_classes=0)
+        make(SinglePrompt, backbone=vit).save(tmp_path / folder)
+        assert read_checkpoint(tmp_path / folder)["backbone"]["name"] is None
+    load_model(tmp_path / "stock")
+    with pytest.raises(ValueError, match=r"a model that was passed in.*Pass the same model"):
+        load_model(tmp_path / "own")
+
+
+def test_weights_that_were_trained_with_quick_gelu_get_it(hub):
+    right = timm.create_model(OPENAI.replace("clip", "clip_quickgelu"), True, num_classes=0)
+    assert_close(load_vit(OPENAI)(X / 255), right(X / 255))
+    assert not isinstance(load_vit(f"{OPENAI}_ft_in1k").blocks[0].mlp.act, QuickGELU)
+
+
+def test_a_checkpoint_from_gelu_goes_on_with_gelu(hub, tmp_path):
+    earlier = make(SinglePrompt, backbone=timm.create_model(OPENAI, True, num_classes=0))
+    earlier.train(colour_benchmark().train_stream)
+    earlier.save(tmp_path)
+    strategy = make(SinglePrompt, backbone=OPENAI)
+    strategy.load(tmp_path)
+    for model in (strategy.model, load_model(tmp_path)):
+        assert_close(model(X), earlier.model(X))
+
+
+def test_a_native_size_that_is_no_multiple_of_the_patch_loads_again(tmp_path):
+    strategy = make(SinglePrompt, backbone=tiny_vit(img_size=20))
+    strategy.save(tmp_path)
+    assert_close(load_model(tmp_path, backbone=tiny_vit(img_size=20))(X), strategy.model(X))
+
+
+def test_another_librarys_name_points_to_timms(monkeypatch):
+    monkeypatch.setattr(timm, "create_model", lambda *_, **options: options["architecture"])
+    with pytest.raises(ValueError, match=r"Close names: vit_small_patch14_dinov2\.lvd142m"):
+        load_vit("hf-hub:facebook/dinov2-small")
+
+
+def test_an_absurd_image_size_is_refused_at_once():
+    with pytest.raises(ValueError, match="156,250,000 patches"):
+        load_vit(tiny_vit(), 100_000)
