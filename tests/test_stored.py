@@ -20,7 +20,14 @@ from stored_cases import (
 )
 from torch.testing import assert_close
 
-from avl_prompts import BestPrompt, ClassStatisticsPlugin, DualPrompt, load_model
+from avl_prompts import (
+    BestPrompt,
+    ClassStatisticsPlugin,
+    DualPrompt,
+    load_images,
+    load_model,
+    split_benchmark,
+)
 from avl_prompts.cli import main
 from avl_prompts.storage.checkpoint import read_checkpoint
 
@@ -140,3 +147,16 @@ def test_each_plugin_keeps_its_own_interval(stored_run, tmp_path):
     settings = results_in(tmp_path)["settings"]
     assert [settings[g]["consolidate_every"] for g in ("projection", "contrast")] == [300, 100]
     assert settings["flip"] is False
+
+
+def test_an_earlier_model_is_not_tested_on_a_new_split_of_its_folder(inputs):
+    strategy = PROGRAMS["l2p"]()
+    strategy.load(STORED / "format-1-programs/l2p")
+
+    def tests(**options):
+        return split_benchmark(load_images(inputs / "data/train", **options), 3).test_stream
+
+    with pytest.raises(ValueError, match="split='exact'"):
+        strategy.eval(tests())
+    for stream in (tests(split="exact"), tests(split="stable"), tests()[2:]):
+        assert strategy.eval(stream)

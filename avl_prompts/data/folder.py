@@ -27,7 +27,7 @@ def load_folder(
     *,
     max_side: int,
     seed: int,
-    split: Split,
+    split: Split | None,
     bit_depth: int | None,
 ) -> ImageData:
     """Index `root`, and check that every image in use can be read. Files are read on demand.
@@ -44,6 +44,7 @@ def load_folder(
             raise ValueError(f"These classes need a second image, to have one for testing: {lone}")
         pool = _images(layout.train, names)
         train, test = pool.split(seed) if split == "exact" else _stable_split(pool, layout, seed)
+        test = replace(test, split_by_default=split is None)
     skipped = finder.skipped | _strays(root, layout)
     train, test = train.first_per_class(train_per_class), test.first_per_class(test_per_class)
     facts = _inspect([*train.items, *test.items])

@@ -29,6 +29,8 @@ class Images(Dataset):
     """The class names, under the attribute that torchvision's datasets use."""
     bit_depth: int | None = None
     """The real depth of its 16-bit files, if it has any."""
+    split_by_default: bool = False
+    """Whether it was set apart from a folder by the default split, which has changed."""
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -10,7 +10,7 @@ from torch import Tensor
 from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.data import floats
 from avl_prompts.data.decoding import Shape
-from avl_prompts.data.experiences import with_dataset
+from avl_prompts.data.experiences import item_labels, with_dataset
 from avl_prompts.data.floats import FloatImages, Scale
 from avl_prompts.data.images import Images
 from avl_prompts.data.items import Conversion, converted, read_item
@@ -54,11 +54,13 @@ class ImageReader:
         self.shapes: list[Shape] = []
         """Of the training images, before they were augmented."""
         self.bit_depth: int | None = None
+        self.exactly_split: list[int] = []
+        """The labels that were learned while "exact" was the only way to split a folder."""
         if self.stated is not None:
             self._set_model_scale(self.stated)
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("stated", "guessed", "model_scale", "shapes", "bit_depth")
+        names = ("stated", "guessed", "model_scale", "shapes", "bit_depth", "exactly_split")
         return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -66,7 +68,7 @@ class ImageReader:
             return self.prepared if saved == "prepared" else saved and Scale.of(*saved)
 
         self.shapes = [(height, width) for height, width in state["shapes"]]
-        self.bit_depth = state["bit_depth"]
+        self.bit_depth, self.exactly_split = state["bit_depth"], state["exactly_split"]
         if not self._stated_by_user:
             self.stated, self.guessed = scale(state["stated"]), scale(state["guessed"])
             self._set_model_scale(scale(state["model_scale"]))
@@ -77,6 +79,8 @@ class ImageReader:
             return Reading()
         found = list(sources(dataset, "train")) + list(sources(dataset, "eval"))
         self._check_bit_depth({getattr(source, "bit_depth", None) for source, _ in found}, training)
+        if not training and any(getattr(source, "split_by_default", 0) for source, _ in found):
+            self._check_split(dataset)
         ours = all(isinstance(source, Images) and not steps for source, steps in found)
         count = 1 if ours and len({id(source) for source, _ in found}) == 1 else _SAMPLE
         indices = np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist()
@@ -141,6 +145,16 @@ class ImageReader:
         if training and shape not in self.shapes:
             self.shapes.append(shape)
         return shape
+
+    def _check_split(self, dataset: Any) -> None:
+        labels = (label for label, _ in item_labels(dataset, False)) if self.exactly_split else ()
+        if set(self.exactly_split).intersection(labels):
+            raise ValueError(
+                "This model learned these classes under an earlier release, which split a folder "
+                "in another way, so its training images may be among these test images. Pass "
+                "load_images(..., split='exact') for that split, or split='stable' if it did not "
+                "learn from this folder."
+            )
 
     def _check_bit_depth(self, depths: set[int | None], training: bool) -> None:
         for depth in depths - {None}:

@@ -26,7 +26,7 @@ def load_images(
     test_list: str | Path | None = None,
     max_side: int = 256,
     seed: int = 0,
-    split: Split = "stable",
+    split: Split | None = None,
     bit_depth: int | None = None,
     verbose: bool = True,
 ) -> ImageData:
@@ -40,15 +40,15 @@ def load_images(
         test_list: A file that lists ImageNet-R's test images, to match another paper's split.
         max_side: Larger images are shrunk to this side.
         seed: Splits a folder that has no test images of its own.
-        split: How. "stable" keeps each image on its side when other files come or go, and tests
-            about a fifth of each class. "exact" tests exactly a fifth.
+        split: How. "stable", the default, keeps each image on its side when other files come or
+            go, and tests about a fifth of each class. "exact" tests exactly a fifth.
         bit_depth: The real depth of a folder's 16-bit files. By default the least that holds
             all of their values.
         verbose: Print what was found in a folder and what was left out, which is also `summary`.
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
     check_source(source, test_list)
-    check_choice("split", split, get_args(Split))
+    check_choice("split", split or "stable", get_args(Split))
     if bit_depth not in (None, *BIT_DEPTHS):
         raise ValueError(f"bit_depth must be one of {BIT_DEPTHS}, got {bit_depth!r}")
     if source not in NAMES:

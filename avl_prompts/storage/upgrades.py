@@ -26,10 +26,12 @@ def _checkpoint_to_2(state: dict[str, Any]) -> None:
         settings |= {"weight_decay": None, "first_task_weight_decay": None}
     state["classes"]["origins"] = [[i, None] for i in range(len(state["classes"]["history"]))]
     state["backbone"]["built_as"], state["found_names"] = None, {}
+    trained = state["clock"]["train_iterations"]
     side = state["extra"].get("image_side") if isinstance(state["extra"], dict) else None
     state["images"] = {  # It took all floats as prepared, and all 16-bit files as 16-bit values.
         **{"stated": "prepared", "guessed": None, "model_scale": "prepared"},
         **{"shapes": [[side, side]] if side else [], "bit_depth": 16},
+        "exactly_split": state["classes"]["seen"].nonzero()[:, 0].tolist() if trained else [],
     }
     for group in state["optimizer"]:
         group["others"] = []

@@ -353,7 +353,7 @@ METRICS = {
     "loss_metrics": {"minibatch": True},
     "MAC_metrics": None,
     "mean_scores_metrics": {"image_creator": None},
-    "ram_usage_metrics": None,  # The same, in a thread that takes a second to stop.
+    "ram_usage_metrics": None,  # It runs a thread, so it has a test of its own.
     "timing_metrics": EVERY,
     "topk_acc_metrics": EVERY | {"top_k": 3, "trained_experience": True, "epoch": True},
     "CumulativeAccuracyPluginMetric": {},
@@ -473,3 +473,13 @@ def test_cumulative_accuracy_is_refused_without_boundaries():
     stream = builders.split_online_stream(small_benchmark().train_stream, 4)
     with pytest.raises(ValueError, match="access_task_boundaries"):
         small(L2P, evaluator=cumulative).train(stream)
+
+
+def test_rar_without_its_attack_and_the_memory_metric_work():
+    memory = make_evaluator(metrics.ram_usage_metrics(every=0.01, epoch=True), loggers=[])
+    strategy = small(
+        L2P, lambda s: stock.RARPlugin(4, use_adversarial_replay=False), evaluator=memory
+    )
+    benchmark = BUILDERS["benchmark_from_datasets"](None)
+    assert_scores_its_own_predictions(learn(strategy, benchmark), benchmark.test_stream)
+    assert strategy.evaluator.get_last_metrics()["MaxRAMUsage_Epoch/train_phase/train_stream"] > 100

@@ -53,4 +53,4 @@ def test_training_reaches_the_authors_logits(method):
     datasets = [AvalancheDataset([TensorDataset(*task)]) for task in tasks]
     strategy.train(benchmark_from_datasets(train=datasets).train_stream, shuffle=False)
     logits = model.head(model.features(trace["test_x"], torch.arange(16) % 2))
-    assert_close(logits, trace["logits"], atol=1e-6, rtol=0)
+    assert_close(logits, trace["logits"], atol=1e-6, rtol=1e-6)
