@@ -52,10 +52,9 @@ class Classifier(nn.Module):
             images = [images]
         if not len(images):
             raise ValueError("There are no images")
-        pixels = [self._pixels(channels_first(image)) for image in images]
-        alike = len({image.shape for image in pixels}) == 1
-        batches = [torch.stack(pixels)] if alike else [image[None] for image in pixels]
-        return torch.cat([self.model.backbone.preprocess.from_pixels(x) for x in batches])
+        # One at a time, so that only one is ever held as floats at its full size.
+        pixels = (self._pixels(channels_first(image))[None] for image in images)
+        return torch.cat([self.model.backbone.preprocess.from_pixels(x) for x in pixels])
 
     def fitting_shape(self, shape: Shape) -> Shape:
         """Where the checkpoint records no shape, it is the image's central square."""

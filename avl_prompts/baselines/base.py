@@ -94,9 +94,6 @@ class Baseline(SharedRules):
     def _model_keywords(self, criterion: Any) -> dict[str, Any]:
         return {"model": self.network, "criterion": criterion}
 
-    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
-        return self.model if model is None else model
-
     @contextmanager
     def _guarding(self) -> Iterator[None]:
         """A copy of the backbone and its optimizer, to go back to, would double the memory."""

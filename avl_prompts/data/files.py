@@ -20,13 +20,15 @@ class FileFinder:
         self.skipped: set[Path] = set()
         self._outputs: set[Path] = set()
         self._images: dict[Path, list[Path]] = {}
+        self._subfolders: dict[Path, list[Path]] = {}
 
     def folders(self, parent: Path) -> list[Path]:
         """Its sub-folders by name, less those that hold nothing but this library's output."""
-        found = [path for path in self._entries(parent) if path.is_dir()]
+        if parent not in self._subfolders:
+            self._subfolders[parent] = [path for path in self._entries(parent) if path.is_dir()]
         return [
             path
-            for path in found
+            for path in self._subfolders[parent]
             if self.images(path) or not any(path in output.parents for output in self._outputs)
         ]
 
@@ -36,8 +38,10 @@ class FileFinder:
             if folder.is_symlink() and any(folder.samefile(above) for above in folder.parents):
                 raise ValueError(f"{folder} is a link to a folder that it is in")
             self._images[folder] = files = []
+            self._subfolders[folder] = subfolders = []
             for path in self._entries(folder):
                 if path.is_dir():
+                    subfolders.append(path)
                     files += self.images(path)
                 elif path.suffix.lower() in EXTENSIONS:
                     files.append(path)

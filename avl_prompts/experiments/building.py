@@ -11,7 +11,7 @@ from avl_prompts.backbones.clip_loading import DEFAULT_CLIP, load_clip
 from avl_prompts.backbones.loading import check_patches, load_vit
 from avl_prompts.backbones.vit import DEFAULT_BACKBONE
 from avl_prompts.backbones.weights import use_activation
-from avl_prompts.data.augment import PAPERS_AUGMENT, CropAndFlip
+from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.data.gaussian import PAPERS_EPOCHS
 from avl_prompts.experiments.settings import RunSettings, chosen, filled
 from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
@@ -169,8 +169,7 @@ def _method_keywords(settings: RunSettings) -> dict[str, Any]:
         if preset and settings.defaults_version == 1:
             del preset["weight_decay"], preset["first_task_weight_decay"], preset["max_grad_norm"]
         return {"augment": CLIPPrompt.AUGMENT, **_defaults(CLIPPrompt), **preset, **own}
-    augment = getattr(strategy, "AUGMENT", PAPERS_AUGMENT)
-    keywords = {"augment": augment, **_defaults(strategy), **chosen(settings.prompts)}
+    keywords = {"augment": strategy.AUGMENT, **_defaults(strategy), **chosen(settings.prompts)}
     if len(settings.prompts.lengths or ()) == 1:
         keywords["lengths"] = keywords["lengths"][0]
     if strategy is DualPrompt:

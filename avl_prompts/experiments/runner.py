@@ -87,9 +87,8 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
             prepared.resolved["precision"] = prepared.resolved.pop("resumed_in")
         on_main(lambda: files.start(prepared.resolved))
         return Record()
-    saved = prepared.strategy.load(
-        files.checkpoint, allow=["precision"]
-    )  # `claim` has compared it.
+    # `claim` has compared the precision.
+    saved = prepared.strategy.load(files.checkpoint, allow=["precision"])
     on_main(lambda: files.rewind_events(saved["events"]))
     record = Record(**saved["record"])
     console.print(f"Resuming after {prepared.strategy.clock.train_iterations} updates")

@@ -17,7 +17,6 @@ class SolvedHead(nn.Module):
             raise ValueError("Class statistics replace one layer: name the last one with head=")
         self.trained = trained
         self.statistics = statistics
-        self.in_features = statistics.projection.shape[0]
         self.out_features = len(statistics.counts)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
+_FORMULA_START = r"^(?=\s*[=+\-@])"
 _CONTROLS = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]"
 
 
@@ -95,18 +96,21 @@ def comma_separated(protocols: Sequence[Protocol]) -> str:
 
 def as_csv_text(text: str) -> str:
     """A spreadsheet would take it for a formula if it began as one."""
-    return re.sub(r"^(?=\s*[=+\-@])", "'", printable(text))
+    return re.sub(_FORMULA_START, "'", printable(text))
 
 
 def as_csv_path(path: Path) -> str:
     """It stays a path to its file, and a spreadsheet does not take it for a formula."""
-    text = re.sub(r"^(?=\s*[=+\-@])", "./", str(path))
-    return re.sub(_CONTROLS, lambda found: repr(found[0])[1:-1], text)
+    return re.sub(_CONTROLS, _escaped, re.sub(_FORMULA_START, "./", str(path)))
 
 
 def printable(text: str) -> str:
     """Without what would steer a terminal, or cannot be encoded. Every script stays as it is."""
-    return re.sub(rf"{_CONTROLS}|[\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+    return re.sub(rf"{_CONTROLS}|[\ud800-\udfff]", _escaped, text)
+
+
+def _escaped(character: re.Match[str]) -> str:
+    return repr(character[0])[1:-1]
 
 
 def with_deviation(value: float | None, deviation: float | None) -> str:

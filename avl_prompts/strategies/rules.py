@@ -194,6 +194,9 @@ class SharedRules(_Template):
         options = self._loader_options(**kwargs)
         self.dataloader = BatchLoader(self.adapted_dataset, self.eval_mb_size, **options)
 
+    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
+        return self.model if model is None else model
+
     def criterion(self) -> Tensor:
         if self.is_training:
             return super().criterion()

@@ -183,9 +183,6 @@ class PromptTemplate(SharedRules, SupervisedTemplate):
         if reset_optimizer_state:
             self.optimizer_state.reset(self.optimizer)
 
-    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
-        return self.model if model is None else model
-
     def forward(self) -> Tensor:
         """Plain logits in training, where LwF reads them. In evaluation, non-rivals are -inf."""
         if self.is_training:
