@@ -2,7 +2,8 @@
 
 import open_clip
 import torch
-from avalanche.benchmarks import nc_benchmark
+from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from timm.models.vision_transformer import VisionTransformer
@@ -112,6 +113,17 @@ def labelled(images, labels):
 def colour_benchmark(tasks=3, classes=6, per_class=8, task_labels=False, **options):
     train, test = (labelled(*colour_images(classes, per_class, seed)) for seed in (0, 1))
     return nc_benchmark(train, test, tasks, task_labels=task_labels, shuffle=False, **options)
+
+
+def from_datasets(label_dtype=torch.long, per_class=8, dataset=TensorDataset, **options):
+    """The tasks of `colour_benchmark`, without `targets`, task labels or lists of classes."""
+
+    def stream(seed):
+        x, y = colour_images(per_class=per_class, seed=seed)
+        parts = zip(x.chunk(3), y.to(label_dtype).chunk(3), strict=True)
+        return [AvalancheDataset([dataset(*part)], **options) for part in parts]
+
+    return benchmark_from_datasets(train=stream(0), test=stream(1))
 
 
 def images_of(experience):

@@ -12,15 +12,14 @@ import pytest
 import torch
 from avalanche import benchmarks as builders
 from avalanche.benchmarks.scenarios.online import split_continuous_linear_decay_stream
-from avalanche.benchmarks.utils import AvalancheDataset, as_classification_dataset
+from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.core import BasePlugin
 from avalanche.evaluation import metrics
 from avalanche.training import Naive
 from avalanche.training import plugins as stock
 from avalanche_parts import PLUGINS, PROMPTS, STRATEGIES, small, small_benchmark
-from helpers import Hooks, colour_images, images_of, labelled
+from helpers import Hooks, colour_images, from_datasets, images_of, labelled
 from torch.testing import assert_close
-from torch.utils.data import TensorDataset
 from torchvision.transforms import PILToTensor
 from torchvision.transforms.functional import to_pil_image
 
@@ -86,7 +85,7 @@ def test_the_matrix_and_the_docs_hold_every_plugin():
 @pytest.mark.parametrize("method", STRATEGIES)
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_a_plugin_works_or_is_refused_before_the_first_step(plugin, method):
-    strategy, benchmark = small(method, PLUGINS[plugin]), BUILDERS["benchmark_from_datasets"](None)
+    strategy, benchmark = small(method, PLUGINS[plugin]), from_datasets(per_class=4)
     if method.__name__ in REFUSED.get(plugin, ()):
         with pytest.raises(ValueError, match=rf"cannot train: {plugin} \w+ \w+"):
             learn(strategy, benchmark)
@@ -274,12 +273,7 @@ BUILDERS = {
     "task_incremental_benchmark": lambda folder: builders.task_incremental_benchmark(
         class_incremental(folder), reset_task_labels=True
     ),
-    "benchmark_from_datasets": lambda folder: builders.benchmark_from_datasets(
-        **{
-            name: [AvalancheDataset([TensorDataset(*task)]) for task in tasks(seed)]
-            for seed, name in enumerate(("train", "test"))
-        }
-    ),
+    "benchmark_from_datasets": lambda folder: from_datasets(per_class=4),
     "benchmark_with_validation_stream": split(
         builders.benchmark_with_validation_stream, validation_size=0.25, shuffle=True, seed=0
     ),
@@ -318,7 +312,7 @@ def test_a_builder_works_or_is_refused_before_the_first_step(builder, method, tm
     "method", [DualPrompt, baselines.LwF, baselines.DERPlusPlus, baselines.BiC, baselines.ICaRL]
 )
 def test_a_builder_without_class_lists_gives_the_model_of_nc_benchmark(method):
-    listed, bare = small_benchmark(), BUILDERS["benchmark_from_datasets"](None)
+    listed, bare = small_benchmark(), from_datasets(per_class=4)
     assert torch.equal(*(learn(small(method), b).model.eval()(X) for b in (listed, bare)))
 
 
@@ -373,7 +367,7 @@ def test_the_matrix_holds_every_metric():
 
 @pytest.mark.parametrize("method", [*PROMPTS, baselines.Naive, baselines.ICaRL])
 def test_the_metrics_have_the_values_that_the_logits_give(method):
-    benchmark = BUILDERS["benchmark_from_datasets"](None)
+    benchmark = from_datasets(per_class=4)
     pictures = () if method is L2P else ("images_samples_metrics", "labels_repartition_metrics")
     strategy = small(method, evaluator=evaluator(*pictures), eval_every=0)
     logits = [strategy.model.eval()(X).detach()]
@@ -480,6 +474,6 @@ def test_rar_without_its_attack_and_the_memory_metric_work():
     strategy = small(
         L2P, lambda s: stock.RARPlugin(4, use_adversarial_replay=False), evaluator=memory
     )
-    benchmark = BUILDERS["benchmark_from_datasets"](None)
+    benchmark = from_datasets(per_class=4)
     assert_scores_its_own_predictions(learn(strategy, benchmark), benchmark.test_stream)
     assert strategy.evaluator.get_last_metrics()["MaxRAMUsage_Epoch/train_phase/train_stream"] > 100

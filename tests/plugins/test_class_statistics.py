@@ -35,7 +35,7 @@ from avl_prompts import (
 from avl_prompts.models.statistics import ClassStatistics
 
 
-@pytest.mark.parametrize("order", permutations(range(3)))
+@pytest.mark.parametrize("order", [*permutations(range(3)), (0, 1, 0, 2, 1, 2)])
 def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order):
     plugin = ClassStatisticsPlugin(40)
     strategy = make(SinglePrompt, plugins=[plugin])

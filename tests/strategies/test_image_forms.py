@@ -6,10 +6,18 @@ import numpy as np
 import pytest
 import timm
 import torch
-from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark, split_online_stream
-from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.benchmarks import nc_benchmark, split_online_stream
 from avalanche.training.plugins import EWCPlugin, ReplayPlugin
-from helpers import ACCURACY, Hooks, colour_benchmark, colour_images, make, naive, tiny_vit
+from helpers import (
+    ACCURACY,
+    Hooks,
+    colour_benchmark,
+    colour_images,
+    from_datasets,
+    make,
+    naive,
+    tiny_vit,
+)
 from PIL import Image, ImageOps
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
@@ -174,34 +182,23 @@ def collate(items):
     return torch.stack([i["pixels"] for i in items]), torch.stack([i["label"] for i in items])
 
 
-def from_tasks(wrap):
-    streams = {}
-    for seed, name in enumerate(("train", "test")):
-        x, y = colour_images(seed=seed)
-        streams[name] = [wrap(*task) for task in zip(x.split(16), y.split(16), strict=True)]
-    return benchmark_from_datasets(**streams)
-
-
 @pytest.mark.parametrize(
-    "wrap",
+    "items",
     [
-        lambda x, y: AvalancheDataset([TensorDataset(x, y[:, None])]),
-        lambda x, y: AvalancheDataset([Dictionaries(x, y)], collate_fn=collate),
+        {"dataset": lambda x, y: TensorDataset(x, y[:, None])},
+        {"dataset": Dictionaries, "collate_fn": collate},
     ],
     ids=["labels of shape (1,)", "dictionaries"],
 )
-def test_other_items_give_the_same_result(wrap):
-    plain, other = (
-        from_tasks(lambda x, y: AvalancheDataset([TensorDataset(x, y)])),
-        from_tasks(wrap),
-    )
+def test_other_items_give_the_same_result(items):
+    plain, other = from_datasets(), from_datasets(**items)
     expected = outcome(learned(plain), plain)
     assert_close(outcome(learned(other), other), expected, rtol=0, atol=0)
 
 
 def test_dictionaries_without_a_collate_fn_are_explained():
     with pytest.raises(ValueError, match="give it a collate_fn"):
-        learned(from_tasks(lambda x, y: AvalancheDataset([Dictionaries(x, y)])))
+        learned(from_datasets(dataset=Dictionaries))
 
 
 def test_converted_datasets_load_in_workers():

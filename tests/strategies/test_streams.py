@@ -8,10 +8,10 @@ from avalanche.benchmarks import (
     task_incremental_benchmark,
 )
 from avalanche.benchmarks.classic import SplitCIFAR100
-from avalanche.benchmarks.utils import AvalancheDataset, as_classification_dataset
+from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.benchmarks.utils.transform_groups import TransformGroups
-from helpers import METHODS, Hooks, colour_benchmark, colour_images, labelled, make
-from torch.utils.data import TensorDataset, default_collate
+from helpers import METHODS, Hooks, colour_benchmark, colour_images, from_datasets, labelled, make
+from torch.utils.data import default_collate
 
 from avl_prompts import GradientProjectionPlugin, SinglePrompt
 
@@ -23,15 +23,6 @@ def class_incremental(wrap=as_classification_dataset):
         name: wrap(labelled(*colour_images(seed=i))) for i, name in enumerate(["train", "test"])
     }
     return class_incremental_benchmark(data, num_experiences=3, class_order=list(range(6)))
-
-
-def from_datasets(label_dtype=torch.long, **options):
-    def stream(seed):
-        x, y = colour_images(seed=seed)
-        parts = zip(x.chunk(3), y.to(label_dtype).chunk(3), strict=True)
-        return [AvalancheDataset([TensorDataset(*part)], **options) for part in parts]
-
-    return benchmark_from_datasets(train=stream(0), test=stream(1))
 
 
 BUILDERS = {
