@@ -30,6 +30,6 @@ def check_non_negative(**values: float) -> None:
             raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
 
 
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

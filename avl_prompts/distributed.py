@@ -130,6 +130,14 @@ class Shard:
         dist.all_reduce(total)
         return total
 
+    @contextmanager
+    def counting(self, counters: list[Tensor]) -> Iterator[None]:
+        """Within it each rank counts its own images. Afterwards all have the minibatch's counts."""
+        before = [(counter, counter.clone()) for counter in counters if self.ranks > 1]
+        yield
+        for counter, start in before:
+            counter.copy_(start + self.sum(counter - start))
+
     def average(self, means: list[Tensor]) -> None:
         """Turn each rank's means over its images into those over the minibatch, in place."""
         if self.ranks > 1:
@@ -139,7 +147,7 @@ class Shard:
                 mean.copy_(part.view_as(mean))
 
 
-def shard_of(strategy: Any) -> Shard:
+def shard_of(strategy: object) -> Shard:
     """The shard of the strategy's current minibatch."""
     if world_size() > 1 and not hasattr(strategy, "shard"):
         raise ValueError(

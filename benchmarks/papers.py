@@ -15,9 +15,9 @@ import tyro
 from rich.console import Console
 from tyro.conf import Positional
 
-from avl_prompts.experiments.compare import compare
-from avl_prompts.experiments.comparison import CompareSettings, runs_of
+from avl_prompts.cli.arguments import parse
 from avl_prompts.experiments.results import Results
+from avl_prompts.experiments.runner import run_all
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.reports.formats import with_deviation
 from avl_prompts.reports.published import Published, published
@@ -88,13 +88,13 @@ def main() -> None:
     plans: list[tuple[Published, list[RunSettings]]] = []
     for cell in cells_of(rerun):
         words = [*arguments(cell, rerun.out), *extra]
-        plans.append((cell, runs_of(tyro.cli(CompareSettings, args=words))))
+        plans.append((cell, parse(["compare", *words])))
         if rerun.dry_run:
             print(shlex.join(["avl-prompts", "compare", *words]))
     if rerun.dry_run:
         return
     console = Console(markup=False, emoji=False, highlight=False, stderr=True)
-    finished, failed = compare([run for _, runs in plans for run in runs], console)
+    finished, failed = run_all([run for _, runs in plans for run in runs], console)
     print(f"| {' | '.join(_HEADER)} |\n{'|---' * len(_HEADER)}|")
     for cell, runs in plans:
         print(row(cell, [finished[run.out] for run in runs if run.out in finished]))

@@ -13,8 +13,8 @@ from typing import Literal, get_args
 import tyro
 from rich.console import Console
 
-from avl_prompts.experiments.compare import compare
-from avl_prompts.experiments.comparison import CompareSettings, runs_of
+from avl_prompts.cli.arguments import parse
+from avl_prompts.experiments.runner import run_all
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.reports.formats import with_deviation
 from avl_prompts.reports.rows import deviation, mean
@@ -88,7 +88,7 @@ class Protocol:
             arguments += ["--preset", "small", "--seeds", str(seed), *extra]
             if part not in ("methods", "clip") or index >= self.curves:
                 arguments[0] += " --final-only"
-            runs += runs_of(tyro.cli(CompareSettings, args=arguments))
+            runs += parse(["compare", *arguments])
         return runs
 
 
@@ -99,7 +99,7 @@ def main() -> None:
     for part in protocol.parts:
         lines = ["| Run | Accuracy | Forgetting | Drift |", "|---|---|---|---|"]
         for name, entry in PARTS[part].items():
-            finished, failed = compare(protocol.runs(part, entry, extra), console)
+            finished, failed = run_all(protocol.runs(part, entry, extra), console)
             failures |= failed
             cells = []
             for key in ("average_accuracy", "forgetting", "feature_drift"):

@@ -1,12 +1,10 @@
-"""Tiny random ViTs, and small streams that they can learn."""
+"""Strategies on tiny random ViTs, and small streams that they can learn."""
 
-import open_clip
 import torch
-from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark
+from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
-from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -22,46 +20,20 @@ from avl_prompts import (
     gaussian_benchmark,
     make_evaluator,
 )
+from avl_prompts.config import registry
+from avl_prompts.testing.samples import COLOURS as COLOURS
+from avl_prompts.testing.samples import colour_benchmark as colour_benchmark
+from avl_prompts.testing.samples import colour_images as colour_images
+from avl_prompts.testing.samples import labelled as labelled
+from avl_prompts.testing.samples import tiny_clip as tiny_clip
+from avl_prompts.testing.samples import tiny_clip_config as tiny_clip_config
+from avl_prompts.testing.samples import tiny_vit as tiny_vit
 
 METHODS = [L2P, DualPrompt, SinglePrompt, CLIPPrompt]
-COLOURS = ["red", "green", "yellow", "blue", "shocking_pink", "cyan", "white", "very dark grey"]
+PROMPT_NAMES = [name for name, method in registry.METHODS.items() if not method.is_baseline]
+BASELINE_NAMES = [name for name, method in registry.METHODS.items() if method.is_baseline]
 ACCURACY = "Average_Accuracy/eval_phase/test_stream"
 FORGETTING = "Average_Forgetting/eval_phase/test_stream"
-
-
-def tiny_vit(cls=VisionTransformer, **options):
-    """Every weight is random: timm's own start leaves biases 0 and attention near uniform."""
-    settings = {"img_size": 16, "patch_size": 8, "embed_dim": 32, "depth": 5, "num_heads": 2}
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        vit = cls(**settings | options)
-        for parameter in vit.parameters():
-            parameter.add_(0.1 * torch.randn_like(parameter))
-    return vit
-
-
-def tiny_clip_config(**vision):
-    return {
-        "embed_dim": 24,
-        "vision_cfg": {
-            "image_size": 16,
-            "patch_size": 8,
-            "width": 32,
-            "layers": 3,
-            "head_width": 16,
-        }
-        | vision,
-        "text_cfg": {"context_length": 24, "width": 16, "heads": 2, "layers": 2},
-    }
-
-
-def tiny_clip(quick_gelu=True, **vision):
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        clip = open_clip.CLIP(**tiny_clip_config(**vision), quick_gelu=quick_gelu)
-        for parameter in clip.parameters():
-            parameter.add_(0.1 * torch.randn_like(parameter))
-    return clip.eval()
 
 
 def make(method, **options):
@@ -93,26 +65,6 @@ def both_plugins(**options):
 
 def all_plugins(**options):
     return [*both_plugins(**options), ClassStatisticsPlugin(32)]
-
-
-def colour_images(classes=6, per_class=8, seed=0):
-    """Each class is one colour under noise, so crops and flips keep it."""
-    colours = 255 * torch.tensor([[c & 1, c >> 1 & 1, c >> 2 & 1] for c in range(1, 9)])
-    labels = torch.arange(classes).repeat_interleave(per_class)
-    noise = torch.randn(len(labels), 3, 16, 16, generator=torch.Generator().manual_seed(seed))
-    images = (colours[labels, :, None, None] + 30 * noise).clamp(0, 255).to(torch.uint8)
-    return images, labels
-
-
-def labelled(images, labels):
-    dataset = TensorDataset(images, labels)
-    dataset.targets = labels.tolist()
-    return dataset
-
-
-def colour_benchmark(tasks=3, classes=6, per_class=8, task_labels=False, **options):
-    train, test = (labelled(*colour_images(classes, per_class, seed)) for seed in (0, 1))
-    return nc_benchmark(train, test, tasks, task_labels=task_labels, shuffle=False, **options)
 
 
 def from_datasets(label_dtype=torch.long, per_class=8, dataset=TensorDataset, **options):

@@ -45,7 +45,7 @@ def test_a_backbone_without_a_name_must_be_passed(tmp_path):
 
 
 def test_inference_does_not_need_avalanche():
-    code = "import sys, avl_prompts.prediction; print('avalanche' in sys.modules)"
+    code = "import sys, avl_prompts.deploy.prediction; print('avalanche' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

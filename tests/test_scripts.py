@@ -5,14 +5,13 @@ import re
 import runpy
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import get_args
 
 import pytest
-from helpers import ACCURACY
+from helpers import ACCURACY, PROMPT_NAMES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from avl_prompts import ClassStatisticsPlugin, cli
-from avl_prompts.experiments.methods import PromptMethod
+from avl_prompts import cli
+from avl_prompts.config.plugins import StatisticsOptions
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,7 +22,7 @@ def run_script(path, monkeypatch, *options):
     gc.collect()  # As at the end of a process, this closes the loggers, which write in a thread.
 
 
-@pytest.mark.parametrize("method", get_args(PromptMethod))
+@pytest.mark.parametrize("method", PROMPT_NAMES)
 def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monkeypatch, capsys):
     script = f"strategies/{method.replace('-', '_')}.py"
     options = ["--data", "digits", "--tasks", "2", "--backbone", backbone_for(method)]
@@ -55,12 +54,12 @@ def test_the_small_protocol_tabulates_its_parts(
 ):
     options = ["--data", "digits", "--out", tmp_path, "--seeds", 0]
     smaller = ["--tasks", 2, "--image-size", 16, "--train-per-class", 2, "--test-per-class", 2]
-    monkeypatch.setattr(ClassStatisticsPlugin.__init__, "__defaults__", (32,))
+    monkeypatch.setattr(StatisticsOptions.__init__, "__defaults__", (32,))
     for backbone, *parts in (backbone_name, "methods", "controls", "ablation"), (clip_name, "clip"):
         chosen = ["--parts", *parts, "--backbone", backbone]
         run_script("benchmarks/small_protocol.py", monkeypatch, *chosen, *options, *smaller)
     printed = capsys.readouterr().out
-    for method in get_args(PromptMethod):
+    for method in PROMPT_NAMES:
         (path,) = tmp_path.glob(f"*/{method}/seed0/results.json")
         results = json.loads(path.read_text())
         assert f"| `{method}` | {results['average_accuracy']:.2f} |" in printed

@@ -143,7 +143,7 @@ def test_each_plugin_keeps_its_own_interval(stored_run, tmp_path):
     main(command("task-free", str(tmp_path)))
     saved = read_checkpoint(tmp_path)["settings"]
     plugins = ("GradientProjectionPlugin", "PromptContrastPlugin")
-    assert [saved[plugin]["consolidate_every"] for plugin in plugins] == [300, 100]
+    assert [saved["plugins"][plugin]["consolidate_every"] for plugin in plugins] == [300, 100]
     settings = results_in(tmp_path)["settings"]
     assert [settings[g]["consolidate_every"] for g in ("projection", "contrast")] == [300, 100]
     assert settings["flip"] is False

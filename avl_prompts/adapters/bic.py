@@ -2,7 +2,7 @@
 
 from collections import Counter
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,10 @@ from torch.utils.data import TensorDataset
 
 from avl_prompts.adapters.base import FinishesTask, view
 from avl_prompts.data.experiences import ordered_loader, with_dataset
-from avl_prompts.probing import evaluating
+from avl_prompts.models.probing import evaluating
+
+if TYPE_CHECKING:
+    from avl_prompts.training.calls import CheckedCalls
 
 
 def _scheduler(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:
@@ -34,17 +37,17 @@ _fit_bias = FunctionType(
 class BiCPlugin(FinishesTask, plugins.BiCPlugin):
     _fewest = 0
 
-    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+    def before_train_dataset_adaptation(self, strategy: "CheckedCalls", **kwargs: Any) -> None:
         self._fewest = min(Counter(map(int, strategy.experience.dataset.targets)).values())
         # It assigns to the experience's dataset, which some refuse and others would keep.
         rest = SimpleNamespace(dataset=strategy.experience.dataset)
         super().before_train_dataset_adaptation(view(strategy, experience=rest), **kwargs)
         strategy.experience = with_dataset(strategy.experience, rest.dataset)
 
-    def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
+    def after_eval_forward(self, strategy: "CheckedCalls", **kwargs: Any) -> None:
         """The strategy has applied `bias_forward`, before it masked the logits."""
 
-    def _classes_groups(self, strategy: Any) -> Any:
+    def _classes_groups(self, strategy: "CheckedCalls") -> Any:
         """It numbers tasks by the clock, and would compare that with an index in the stream."""
         task = SimpleNamespace(current_experience=strategy.clock.train_exp_counter)
         return super()._classes_groups(SimpleNamespace(experience=task))
@@ -58,7 +61,7 @@ class BiCPlugin(FinishesTask, plugins.BiCPlugin):
         """Avalanche takes the teacher's softmax over the images instead of the classes."""
         return F.cross_entropy(new_outputs / self.T, (old_outputs / self.T).softmax(dim=1))
 
-    def bias_correction_step(self, strategy: Any, **loader_options: Any) -> None:
+    def bias_correction_step(self, strategy: "CheckedCalls", **loader_options: Any) -> None:
         """The model is fixed for these 200 epochs, so they read logits that are computed once."""
         held_out = concat_datasets([group.buffer for group in self.val_buffer.values()])
         with evaluating(strategy.model):

@@ -1,17 +1,20 @@
 """Avalanche's metrics, where masked logits or a checkpoint would mislead them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from avalanche.evaluation import metrics
 from avalanche.evaluation.metrics import mean_scores, topk_acc
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from avl_prompts.training.calls import CheckedCalls
+
 
 class _ForwardTransfer(metrics.GenericExperienceForwardTransfer):
     """Scores a task that is yet to come among the same classes before and after training."""
 
-    def metric_update(self, strategy: Any) -> None:
+    def metric_update(self, strategy: "CheckedCalls") -> None:
         logits = strategy.unmasked_output
         if strategy.classes.scenario == "task":
             own = list(strategy.experience.classes_in_this_experience)
@@ -29,17 +32,17 @@ class StreamForwardTransfer(_ForwardTransfer, metrics.StreamForwardTransfer):
 
 
 class MeanScoresEvalPluginMetric(mean_scores.MeanScoresEvalPluginMetric):
-    def before_eval(self, strategy: Any) -> None:
+    def before_eval(self, strategy: "CheckedCalls") -> None:
         self.mean_scores.label2mean.clear()  # Avalanche averages in the earlier evaluations.
 
-    def update(self, strategy: Any) -> None:
+    def update(self, strategy: "CheckedCalls") -> None:
         self.mean_scores.update(strategy.unmasked_output, strategy.mb_y)
 
 
 class TopkAccuracyPluginMetric(topk_acc.TopkAccuracyPluginMetric):
     """Where fewer than k classes compete, Avalanche's fills the top k with some that do not."""
 
-    def update(self, strategy: Any) -> None:
+    def update(self, strategy: "CheckedCalls") -> None:
         logits: Tensor = strategy.mb_output.detach()
         labels, tasks = strategy.mb_y[:, None], strategy.mb_task_id
         best = logits.topk(min(self._metric.top_k, logits.shape[1]))
@@ -50,7 +53,7 @@ class TopkAccuracyPluginMetric(topk_acc.TopkAccuracyPluginMetric):
 
 
 class TrainedExperienceTopkAccuracy(topk_acc.TrainedExperienceTopkAccuracy):
-    def update(self, strategy: Any) -> None:
+    def update(self, strategy: "CheckedCalls") -> None:
         if strategy.experience.current_experience <= self._current_experience:
             TopkAccuracyPluginMetric.update(self, strategy)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from avalanche.evaluation import metrics
 from avalanche.evaluation.metrics.mac import MACPluginMetric
@@ -12,9 +12,13 @@ from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import nn
 
 from avl_prompts import distributed
-from avl_prompts.models.solved_head import SolvedHead
+from avl_prompts.heads.solved import SolvedHead
+from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.plugins.base import StagedPlugin
 from avl_prompts.plugins.drift_limit import DriftLimit
-from avl_prompts.plugins.stages import StagedPlugin
+
+if TYPE_CHECKING:
+    from avl_prompts.training.calls import CheckedCalls
 
 _MIXES_IMAGES = "mixes raw images with ones that are prepared for the backbone. Use ReplayPlugin"
 _OWN_HEAD = "updates a classifier that this model lacks. Use ClassStatisticsPlugin"
@@ -38,7 +42,7 @@ _CUMULATIVE = (metrics.CumulativeAccuracyPluginMetric, metrics.CumulativeForgett
 
 
 def refusal(
-    part: Any, strategy: Any, first: Any, labels: Sequence[set[Any]], eval_streams: Any
+    part: Any, strategy: "CheckedCalls", first: Any, labels: Sequence[set[Any]], eval_streams: Any
 ) -> str | None:
     """The reason, as the rest of a sentence that begins with the part's name."""
     return (
@@ -50,7 +54,7 @@ def refusal(
     )
 
 
-def _for_setup(part: Any, strategy: Any) -> str | None:
+def _for_setup(part: Any, strategy: "CheckedCalls") -> str | None:
     if isinstance(part, stock.RARPlugin) and part.use_adversarial_replay:
         return "perturbs float images in [0, 1] and traces the model. Use ReplayPlugin"
     if isinstance(part, stock.GEMPlugin) and find_spec("quadprog") is None:
@@ -65,7 +69,7 @@ def _for_setup(part: Any, strategy: Any) -> str | None:
     return None
 
 
-def _for_model(part: Any, strategy: Any) -> str | None:
+def _for_model(part: Any, strategy: "CheckedCalls") -> str | None:
     model, head = strategy.model, strategy.network.head
     by_means = isinstance(getattr(model, "eval_classifier", None), NCMClassifier)
     if isinstance(part, _NCM) and not by_means:
@@ -78,10 +82,10 @@ def _for_model(part: Any, strategy: Any) -> str | None:
         return "needs the strategy's own linear head: build it as CWRStarPlugin(strategy.model)"
     if isinstance(part, stock.EWCPlugin | stock.RWalkPlugin | stock.MIRPlugin) and by_means:
         return "needs gradients of predictions or a loss per image, which iCaRL lacks"
-    if isinstance(part, stock.RWalkPlugin | stock.MIRPlugin) and not strategy.takes_steps:
+    if isinstance(part, stock.RWalkPlugin | stock.MIRPlugin) and not strategy.options.TAKES_STEPS:
         return "needs training steps, and this strategy takes none"
     if isinstance(part, _RESTARTING) and (
-        getattr(model, "needs_boundaries", None)
+        (isinstance(model, PromptModel) and strategy.needs_boundaries)
         or by_means
         or isinstance(head, SolvedHead)
         or any(isinstance(plugin, StagedPlugin | DriftLimit) for plugin in strategy.plugins)
@@ -90,7 +94,9 @@ def _for_model(part: Any, strategy: Any) -> str | None:
     return None
 
 
-def _for_stream(part: Any, strategy: Any, first: Any, labels: Sequence[set[Any]]) -> str | None:
+def _for_stream(
+    part: Any, strategy: "CheckedCalls", first: Any, labels: Sequence[set[Any]]
+) -> str | None:
     if strategy.online and isinstance(part, stock.AGEMPlugin | stock.BiCPlugin):
         return "needs task boundaries, which an online stream does not give"
     if strategy.online and isinstance(part, _CUMULATIVE):
@@ -105,7 +111,7 @@ def _for_stream(part: Any, strategy: Any, first: Any, labels: Sequence[set[Any]]
 
 
 def _for_evaluations(
-    part: Any, strategy: Any, labels: Sequence[set[Any]], eval_streams: Any
+    part: Any, strategy: "CheckedCalls", labels: Sequence[set[Any]], eval_streams: Any
 ) -> str | None:
     if isinstance(part, metrics.GenericExperienceForwardTransfer):
         blind = part.at_init and eval_streams is None and len(labels) == 1

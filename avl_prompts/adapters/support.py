@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from avalanche.evaluation import metrics as stock_metrics
 from avalanche.evaluation.metrics import class_accuracy, labels_repartition, mean_scores
@@ -12,6 +12,9 @@ from avalanche.training.losses import ICaRLLossPlugin
 
 from avl_prompts.adapters import bic, icarl, metrics, plugins
 from avl_prompts.adapters.refusals import refusal
+
+if TYPE_CHECKING:
+    from avl_prompts.training.calls import CheckedCalls
 
 # Each derives from the class of the same name in Avalanche, which is its last base.
 _ADAPTERS = (
@@ -35,18 +38,20 @@ _READ_ATTRIBUTES = (
 )
 
 
-def adapt_parts(strategy: Any) -> None:
+def adapt_parts(strategy: "CheckedCalls") -> None:
     """The user's objects take on the adapters' methods, and keep their identity and state."""
     for part in _parts(strategy):
         if (adapted := _adapted(part.__class__)) is not part.__class__:
             part.__class__ = adapted
 
 
-def needs_attributes(strategy: Any) -> bool:
+def needs_attributes(strategy: "CheckedCalls") -> bool:
     return any(isinstance(part, _READ_ATTRIBUTES) for part in (strategy, *_parts(strategy)))
 
 
-def check_parts(strategy: Any, first: Any, labels: Sequence[set[Any]], eval_streams: Any) -> None:
+def check_parts(
+    strategy: "CheckedCalls", first: Any, labels: Sequence[set[Any]], eval_streams: Any
+) -> None:
     """`first` is the call's first experience, and `labels` are those of all its tasks."""
     reasons = {
         f"{type(part).__name__} {reason}."
@@ -57,7 +62,7 @@ def check_parts(strategy: Any, first: Any, labels: Sequence[set[Any]], eval_stre
         raise ValueError(f"{type(strategy).__name__} cannot train: {' '.join(sorted(reasons))}")
 
 
-def _parts(strategy: Any) -> Iterator[Any]:
+def _parts(strategy: "CheckedCalls") -> Iterator[Any]:
     yield from strategy.plugins
     yield from strategy.evaluator.metrics
 

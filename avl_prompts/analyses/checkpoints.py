@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from sklearn.manifold import TSNE
 from torch import Tensor
 
 from avl_prompts.checks import check_counts
-from avl_prompts.data.experiences import ordered_loader
-from avl_prompts.data.reader import as_evaluated
-from avl_prompts.plugins.contrast import PromptContrastPlugin
-from avl_prompts.probing import HeadInput, evaluating
+from avl_prompts.models.probing import HeadInput, evaluating
+from avl_prompts.plugins.contrast.plugin import PromptContrastPlugin
+from avl_prompts.view import ImageSet, StrategyView
 
 
 @dataclass(frozen=True)
@@ -27,24 +26,24 @@ class Checkpoint:
 
 
 def take_checkpoint(
-    strategy: Any, experience: Any, max_images: int = 1000, head: str = "head"
+    strategy: StrategyView, experience: Any, max_images: int = 1000, head: str = "head"
 ) -> Checkpoint:
     """For up to `max_images` evenly spaced images, which are the same at every call.
 
     The features are what the model's submodule `head` reads.
     """
     check_counts(max_images=max_images)
-    experience = as_evaluated(strategy, experience)
-    size = len(experience.dataset)
-    count = min(size, max_images)
-    dataset = experience.dataset.eval().subset([i * size // count for i in range(count)])
-    batches = []
-    with evaluating(strategy.model):
-        for x, labels, *_ in ordered_loader(dataset, strategy.eval_mb_size):
-            with closing(HeadInput(strategy.model, head)) as tap:
-                logits = strategy.model(x.to(strategy.device))
-                batches.append((tap.take().float().cpu(), logits.float().cpu(), labels))
-    return Checkpoint(*map(torch.cat, zip(*batches, strict=True)))
+    images = ImageSet.of_test(strategy, experience)
+    count = min(len(images), max_images)
+    spaced = replace(images, indices=[i * len(images) // count for i in range(count)])
+
+    def features_and_logits(x: Tensor) -> list[Tensor]:
+        with closing(HeadInput(strategy.model, head)) as tap:
+            logits = strategy.model(x)
+            return [tap.take().float().cpu(), logits.float().cpu()]
+
+    labels, features, logits = spaced.collect(features_and_logits)
+    return Checkpoint(features, logits, labels.cpu())
 
 
 def contrast_outputs(plugin: PromptContrastPlugin, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,9 +12,10 @@ from avl_prompts.analyses.checkpoints import Checkpoint, contrast_outputs, take_
 from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import is_online
 from avl_prompts.evaluation.drift import feature_drift
-from avl_prompts.models.dualprompt import DualPromptModel
-from avl_prompts.plugins.contrast import PromptContrastPlugin
-from avl_prompts.probing import find_head
+from avl_prompts.models.probing import find_head
+from avl_prompts.plugins.contrast.plugin import PromptContrastPlugin
+from avl_prompts.training.template import PromptTemplate
+from avl_prompts.view import StrategyView
 
 _TSNE_CHECKPOINTS = 4
 _TSNE_IMAGES = 300
@@ -39,7 +40,7 @@ class AnalysisMetric(PluginMetric):
         self,
         test_stream: Iterable[Any],
         *,
-        joint: Any = None,
+        joint: StrategyView | None = None,
         max_images: int = 1000,
         head: str = "head",
     ) -> None:
@@ -69,24 +70,24 @@ class AnalysisMetric(PluginMetric):
         self.checkpoints = [Checkpoint(**point) for point in state["checkpoints"]]
         self._due = state["due"]
 
-    def before_training_exp(self, strategy: Any) -> None:
+    def before_training_exp(self, strategy: StrategyView) -> None:
         find_head(strategy.model, self.head)
         if strategy.clock.train_exp_counter == 0:
             self.reset()
 
-    def after_training_iteration(self, strategy: Any) -> None:
+    def after_training_iteration(self, strategy: StrategyView) -> None:
         self._due = is_online(strategy.experience)
 
-    def after_training_exp(self, strategy: Any) -> list[MetricValue]:
+    def after_training_exp(self, strategy: StrategyView) -> list[MetricValue]:
         return [] if is_online(strategy.experience) else self._analyse(strategy)
 
-    def after_eval(self, strategy: Any) -> list[MetricValue]:
+    def after_eval(self, strategy: StrategyView) -> list[MetricValue]:
         return self._analyse(strategy) if self._due else []
 
-    def _take(self, strategy: Any) -> Checkpoint:
+    def _take(self, strategy: StrategyView) -> Checkpoint:
         return take_checkpoint(strategy, self.test_stream[0], self.max_images, self.head)
 
-    def _analyse(self, strategy: Any) -> list[MetricValue]:
+    def _analyse(self, strategy: StrategyView) -> list[MetricValue]:
         self._due = False
         self.checkpoints.append(self._take(strategy))
         found = [*self._spaces(), *self._logits(), *self._heads(strategy), *self._picks(strategy)]
@@ -127,7 +128,7 @@ class AnalysisMetric(PluginMetric):
             titles = [f"Checkpoint {i + 1}" for i, _ in shown]
             yield "Logits_TSNE", figures.tsne_figure(points, labels[rows], titles)
 
-    def _heads(self, strategy: Any) -> Values:
+    def _heads(self, strategy: StrategyView) -> Values:
         for plugin in strategy.plugins:
             if isinstance(plugin, PromptContrastPlugin) and plugin.has_trained_projector:
                 z, q = contrast_outputs(plugin, self.checkpoints[-1].features)
@@ -135,11 +136,13 @@ class AnalysisMetric(PluginMetric):
                 alignment = angles.eigenspace_alignment(z, q)
                 yield "Projector_Spectra", figures.spectra_figure(*spectra, alignment)
 
-    def _picks(self, strategy: Any) -> Values:
+    def _picks(self, strategy: StrategyView) -> Values:
+        if not isinstance(strategy, PromptTemplate):
+            return
         if selection.selects_prompts(strategy.model):
             usage = selection.prompt_usage(strategy, self.test_stream)
             yield "Prompt_Usage", figures.usage_figure({"Prompt usage": usage})
-        if isinstance(strategy.model, DualPromptModel):
+        if selection.has_expert_per_task(strategy.model):
             try:
                 found = selection.task_identification(strategy, self.test_stream)
             except selection.UnknownTasks:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avl_prompts.data.experiences import item_labels, ordered_loader
-from avl_prompts.models.dualprompt import DualPromptModel
-from avl_prompts.models.l2p import L2PModel
-from avl_prompts.strategies.classes import Origin, origin_of
-from avl_prompts.strategies.intake import for_evaluation
+from avl_prompts.data.experiences import item_labels
+from avl_prompts.training.intake import for_evaluation
+from avl_prompts.training.seen_classes import Origin, origin_of
+from avl_prompts.training.template import PromptTemplate
+from avl_prompts.view import ImageSet
 
 
 @dataclass(frozen=True)
@@ -33,29 +33,36 @@ class UnknownTasks(ValueError):
 
 
 def selects_prompts(model: Any) -> bool:
-    return isinstance(model, L2PModel | DualPromptModel)
+    """Whether it has `selection(x)`: whether each image picks each prompt, as (images, prompts)."""
+    return hasattr(model, "selection")
+
+
+def has_expert_per_task(model: Any) -> bool:
+    """Whether the prompts of `selection` are one per experience, counted in `experts_used`."""
+    return selects_prompts(model) and hasattr(model, "experts_used")
 
 
 @torch.no_grad()
-def prompt_usage(strategy: Any, stream: Iterable[Any]) -> Tensor:
+def prompt_usage(strategy: PromptTemplate, stream: Iterable[Any]) -> Tensor:
     """The share of each experience's images that picks each prompt: (experiences, prompts).
 
     The prompts are L2P's pool, of which an image picks `top_k`, or DualPrompt's experts.
     """
     if not selects_prompts(strategy.model):
         raise ValueError(f"{type(strategy).__name__} selects no prompts: L2P and DualPrompt do")
+    model: Any = strategy.model
     picks = (
-        torch.cat([strategy.model.selection(x) for x, _ in _batches(strategy, experience)])
+        torch.cat([model.selection(x) for x, _ in _batches(strategy, experience)])
         for experience in for_evaluation(strategy, stream)
     )
     return torch.stack([chosen.double().mean(dim=0).cpu() for chosen in picks])
 
 
 @torch.no_grad()
-def task_identification(strategy: Any, stream: Iterable[Any]) -> TaskIdentification:
+def task_identification(strategy: PromptTemplate, stream: Iterable[Any]) -> TaskIdentification:
     """DualPrompt's choice of expert, on those images of the stream whose task it has learned."""
-    model = strategy.model
-    if not isinstance(model, DualPromptModel):
+    model: Any = strategy.model
+    if not has_expert_per_task(model):
         raise ValueError(f"{type(strategy).__name__} has no expert per task: DualPrompt does")
     stream = list(for_evaluation(strategy, stream))
     seen = strategy.classes.evaluation_mask(None)
@@ -80,7 +87,7 @@ def task_identification(strategy: Any, stream: Iterable[Any]) -> TaskIdentificat
     return TaskIdentification(*map(fmean, zip(*tasks, strict=True)))
 
 
-def _teachers(strategy: Any, stream: list[Any]) -> Iterator[Tensor]:
+def _teachers(strategy: PromptTemplate, stream: list[Any]) -> Iterator[Tensor]:
     """For each experience, the expert that is right for each of its classes, or -1.
 
     A class tells its task only if it belongs to one. Otherwise, as on a stream of domains,
@@ -93,10 +100,10 @@ def _teachers(strategy: Any, stream: list[Any]) -> Iterator[Tensor]:
     for expert, (labels, origin) in enumerate(zip(classes.history, classes.origins, strict=True)):
         for label, _ in labels:
             taught[label][origin] = expert
-    for experience, labels in zip(stream, tested, strict=True):
+    for experience, own in zip(stream, tested, strict=True):
         number, length = origin_of(experience)
         teachers = torch.full((classes.num_classes,), -1)
-        for label in labels & taught.keys():
+        for label in own & taught.keys():
             experts = taught[label]
             if len(experts) == 1 and sum(label in other for other in tested) == 1:
                 (teachers[label],) = experts.values()
@@ -113,12 +120,14 @@ def _teachers(strategy: Any, stream: list[Any]) -> Iterator[Tensor]:
         yield teachers.to(strategy.device)
 
 
-def _batches(strategy: Any, experience: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(strategy: PromptTemplate, experience: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Each batch shares one query pass between all that is asked of it."""
+    dataset = experience.dataset
     try:
-        for x, y, *_ in ordered_loader(experience.dataset.eval(), strategy.eval_mb_size):
-            x = x.to(strategy.device)
+        for x, y, _ in ImageSet(
+            strategy, dataset, range(len(dataset)), strategy.eval_mb_size
+        ).batches():
             strategy.model.backbone.hold(x)
-            yield x, y.long().to(strategy.device)
+            yield x, y
     finally:
         strategy.model.backbone.hold(None)

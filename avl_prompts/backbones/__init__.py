@@ -1,1 +1,1 @@
-"""Frozen timm ViTs that accept prompt tokens and key/value prefixes."""
+"""Frozen timm ViTs that accept prompt tokens and edits to their layers."""

@@ -1,53 +1,109 @@
-"""One timm transformer block, run with an optional key/value prefix."""
+"""One timm transformer block, run with an edit."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor
 
-
-class Prefix(NamedTuple):
-    """Extra attention keys and values for one layer, each (heads, length, head_dim).
-
-    With a leading batch dimension, each image has its own.
-    """
-
-    keys: Tensor
-    values: Tensor
-
-    def of(self, images: slice) -> "Prefix":
-        return Prefix(*(part[images] if part.ndim == 4 else part for part in self))
+from avl_prompts.backbones.edits import Edit, Site
 
 
-def attention_inputs(
-    block: Block, normed: Tensor, prefix: Prefix | None, rows: slice
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries of `rows`, and all keys and values, each (batch, heads, tokens, head_dim)."""
-    attn: Any = block.attn
-    q, k, v = attn.qkv(normed).unflatten(-1, (3, attn.num_heads, -1)).unbind(2)
-    q, k = attn.q_norm(q[:, rows]), attn.k_norm(k)
-    if prefix is not None:
-        k, v = _prepend(prefix.keys, k), _prepend(prefix.values, v)
-    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-
-
-def run_block(block: Block, x: Tensor, prefix: Prefix | None, rows: slice) -> Tensor:
+def run_block(block: Block, x: Tensor, edit: Edit, rows: slice) -> Tensor:
     """The block's output for the tokens in `rows`, which attend to the prefix and all of `x`."""
+    x, _ = _after_attention(block, x, edit, rows)
+    normed = block.norm2(x)
+    mlp: Any = block.mlp
+    if "fc1" in edit.low_rank or "fc2" in edit.low_rank:
+        hidden = _hidden(mlp, normed, edit)
+        output = x + block.ls2(_changed(mlp.fc2(hidden), hidden, edit, "fc2"))
+    else:
+        output = x + block.ls2(mlp(normed))
+    return output if edit.adapter is None else output + edit.adapter(x.float()).to(x.dtype)
+
+
+def block_activations(
+    block: Block, x: Tensor, edit: Edit, rows: slice
+) -> Iterator[tuple[str, Tensor]]:
+    """What each part of the edit meets, by its name.
+
+    A prefix's "keys" meet the queries, and its "values" their attention weights on the prefix. A
+    low-rank change meets the input of its site, and the "adapter" its own input.
+    """
+    normed, attn = block.norm1(x), block.attn
+    if edit.prefix is not None:
+        q, k, _ = _attention_inputs(block, normed, edit, rows)
+        weights = (q.float() @ k.float().mT * attn.scale).softmax(dim=-1)  # type: ignore[operator]
+        yield "keys", q
+        yield "values", weights[..., : edit.prefix.keys.shape[-2]]
+    inputs = {"q": normed[:, rows], "k": normed, "v": normed}
+    if edit.adapter is not None or edit.low_rank.keys() - inputs.keys():
+        x, inputs["proj"] = _after_attention(block, x, edit, rows)
+        inputs["fc1"] = block.norm2(x)
+    if "fc2" in edit.low_rank:
+        inputs["fc2"] = _hidden(block.mlp, inputs["fc1"], edit)
+    yield from ((site, inputs[site]) for site in edit.low_rank)
+    if edit.adapter is not None:
+        yield "adapter", x
+
+
+def site_shape(block: Block, site: Site) -> tuple[int, int]:
+    """The numbers of inputs and of outputs of a linear map."""
     attn: Any = block.attn
-    normed = block.norm1(x)
-    mixed = _attend(*attention_inputs(block, normed, prefix, rows))
-    mixed = attn.norm(mixed.transpose(1, 2).flatten(2))
-    if (gate := getattr(attn, "gate", None)) is not None:
-        mixed = mixed * gate(normed[:, rows]).sigmoid()
-    x = x[:, rows] + block.ls1(attn.proj(mixed))
-    return x + block.ls2(block.mlp(block.norm2(x)))
+    if site in ("q", "k", "v"):
+        return attn.qkv.in_features, attn.qkv.out_features // 3
+    linear = attn.proj if site == "proj" else getattr(_plain(block.mlp), site)
+    return linear.in_features, linear.out_features
 
 
 def fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """On a CPU in bf16, torch's fused kernel is several times slower than two plain products."""
     return device.type != "cpu" or dtype != torch.bfloat16
+
+
+def _after_attention(block: Block, x: Tensor, edit: Edit, rows: slice) -> tuple[Tensor, Tensor]:
+    """The tokens, and the input of attention's output projection."""
+    attn: Any = block.attn
+    normed = block.norm1(x)
+    mixed = _attend(*_attention_inputs(block, normed, edit, rows))
+    mixed = attn.norm(mixed.transpose(1, 2).flatten(2))
+    if (gate := getattr(attn, "gate", None)) is not None:
+        mixed = mixed * gate(normed[:, rows]).sigmoid()
+    return x[:, rows] + block.ls1(_changed(attn.proj(mixed), mixed, edit, "proj")), mixed
+
+
+def _attention_inputs(
+    block: Block, normed: Tensor, edit: Edit, rows: slice
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries of `rows`, and all keys and values, each (batch, heads, tokens, head_dim)."""
+    attn: Any = block.attn
+    q, k, v = attn.qkv(normed).unflatten(-1, (3, attn.num_heads, -1)).unbind(2)
+    q = attn.q_norm(_changed(q[:, rows], normed[:, rows], edit, "q"))
+    k, v = attn.k_norm(_changed(k, normed, edit, "k")), _changed(v, normed, edit, "v")
+    if edit.prefix is not None:
+        k, v = _prepend(edit.prefix.keys, k), _prepend(edit.prefix.values, v)
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+
+def _hidden(mlp: Any, normed: Tensor, edit: Edit) -> Tensor:
+    return mlp.norm(mlp.act(_changed(_plain(mlp).fc1(normed), normed, edit, "fc1")))
+
+
+def _plain(mlp: Any) -> Any:
+    if type(mlp) is not Mlp:
+        raise ValueError(f"Low-rank changes to fc1 and fc2 need an Mlp, not {type(mlp).__name__}")
+    return mlp
+
+
+def _changed(output: Tensor, x: Tensor, edit: Edit, site: Site) -> Tensor:
+    """A linear map's `output` for `x`, with the edit's change to that map."""
+    if site not in edit.low_rank:
+        return output
+    down, up = edit.low_rank[site]
+    return output + (x @ down.to(x.dtype).mT @ up.to(x.dtype).mT).view_as(output)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

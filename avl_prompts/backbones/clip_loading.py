@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from torch import nn
 
 from avl_prompts.backbones.weights import split_file
+from avl_prompts.config.methods import DEFAULT_CLIP
 
-DEFAULT_CLIP = "ViT-B-16-quickgelu/openai"
 _VOCABULARY = 49408
 # A built model does not record where its weights came from, so OpenAI's ViT-B/32, B/16 and L/14
 # are known by the start of their class token.

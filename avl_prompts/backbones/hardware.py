@@ -1,14 +1,13 @@
 """Choose the device, and the number format of the frozen weights."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import psutil
 import torch
 
 from avl_prompts import distributed
 from avl_prompts.checks import check_choice
-
-Precision = Literal["auto", "fp32", "bf16"]
+from avl_prompts.config.training import Precision
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -40,6 +39,10 @@ def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     check_choice("precision", precision, get_args(Precision))
     bf16 = _has_bf16(device) if precision == "auto" else precision == "bf16"
     return torch.bfloat16 if bf16 else torch.float32
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
 
 
 def total_memory(device: torch.device) -> int:

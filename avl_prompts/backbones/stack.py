@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avl_prompts.backbones.block import Prefix, run_block
+from avl_prompts.backbones.block import run_block
+from avl_prompts.backbones.edits import NO_EDIT, Edit
 
 ALL = slice(None)
 # A strategy has up to six kinds of pass, and a process may run many strategies in turn.
@@ -15,35 +16,35 @@ _GRAPHS = 128
 _NUMBERS_PER_THREAD = 350_000  # The tokens of two images in ViT-B/16.
 
 
-def run_stack(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+def run_stack(vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice) -> Tensor:
     """The normalised outputs of `rows`. The last block computes no others."""
     last = len(vit.blocks) - 1
     for layer, block in enumerate(vit.blocks):
-        x = run_block(block, x, prefixes.get(layer), rows if layer == last else ALL)
+        x = run_block(block, x, edits.get(layer, NO_EDIT), rows if layer == last else ALL)
     return vit.norm(x)
 
 
-def run_in_parts(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+def run_in_parts(vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice) -> Tensor:
     """`run_stack`, on a CPU for a few images at a time.
 
     Large tensors go back to the system when they are freed, and cost page faults in every step.
     """
     size = max(_NUMBERS_PER_THREAD * torch.get_num_threads() // x.shape[1:].numel(), 1)
     if x.device.type != "cpu" or len(x) <= size:
-        return run_stack(vit, x, prefixes, rows)
+        return run_stack(vit, x, edits, rows)
     outputs = []
     for number, part in enumerate(x.split(size)):
         images = slice(number * size, (number + 1) * size)
-        own = {layer: prefix.of(images) for layer, prefix in prefixes.items()}
+        own = {layer: edit.of(images) for layer, edit in edits.items()}
         outputs.append(run_stack(vit, part, own, rows))
     return torch.cat(outputs)
 
 
-def run_compiled(vit: Any, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+def run_compiled(vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice) -> Tensor:
     """`run_stack` for static shapes, and on CUDA as a CUDA graph."""
     with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
         # A CUDA graph's next replay overwrites its output.
-        return _compiled(x.is_cuda)(vit, x, prefixes, rows).clone()
+        return _compiled(x.is_cuda)(vit, x, edits, rows).clone()
 
 
 @cache

@@ -1,21 +1,22 @@
-"""A frozen timm ViT that takes prompt tokens and per-layer key/value prefixes."""
+"""A frozen timm ViT that takes prompt tokens and edits to its layers."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from timm.layers import QuickGELU
 from torch import Tensor, nn
 
-from avl_prompts.backbones.block import Prefix, attention_inputs, run_block
+from avl_prompts.backbones.block import block_activations, run_block
+from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
 from avl_prompts.backbones.frozen import Frozen, probe_image
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.memo import BatchMemo
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts
 from avl_prompts.backbones.weights import use_activation
-
-DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
+from avl_prompts.checks import check_choice
+from avl_prompts.config.training import DEFAULT_BACKBONE
 
 
 class FrozenViT(Frozen):
@@ -90,12 +91,11 @@ class FrozenViT(Frozen):
     def forward(
         self,
         tokens: Tensor,
+        edits: Mapping[int, Edit] | None = None,
         prompts: Tensor | None = None,
-        prefixes: Mapping[int, Prefix] | None = None,
     ) -> Tensor:
         """The backbone's own pooled feature. `prompts` is (length, width), or that per image."""
-        start = 0 if prompts is None else prompts.shape[-2]
-        x = self._run(self._join(tokens, prompts), prefixes or {}, self._pooled_rows(start))
+        x = self._run(self._join(tokens, prompts), edits or {}, self._pooled_rows(prompts))
         return self.vit.forward_head(x, pre_logits=True).float()
 
     def pool_prompts(self, tokens: Tensor, prompts: Tensor) -> Tensor:
@@ -103,21 +103,18 @@ class FrozenViT(Frozen):
         x = self._run(self._join(tokens, prompts), {}, slice(prompts.shape[-2]))
         return self.vit.fc_norm(x.mean(dim=1)).float()
 
-    def prefix_activations(
-        self, tokens: Tensor, prefixes: Mapping[int, Prefix]
-    ) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Per prefixed layer: its index, its queries, and its attention weights on the prefix."""
-        x = self._join(tokens, None)
-        last = max(prefixes, default=-1)
+    def activations(
+        self, tokens: Tensor, edits: Mapping[int, Edit], prompts: Tensor | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """What each part of each edit meets, under names such as "layer2.keys" and "layer0.fc1"."""
+        x, last = self._join(tokens, prompts), max(edits, default=-1)
         for layer, block in enumerate(self.vit.blocks[: last + 1]):
-            prefix = prefixes.get(layer)
-            if prefix is not None:
-                rows = self._pooled_rows(0) if layer == self.depth - 1 else ALL
-                q, k, _ = attention_inputs(block, block.norm1(x), prefix, rows)
-                weights = (q.float() @ k.float().mT * block.attn.scale).softmax(dim=-1)
-                yield layer, q, weights[..., : prefix.keys.shape[-2]]
+            if layer in edits:
+                rows = self._pooled_rows(prompts) if layer == self.depth - 1 else ALL
+                for name, met in block_activations(block, x, edits[layer], rows):
+                    yield f"layer{layer}.{name}", met
             if layer < last:
-                x = run_block(block, x, prefix, ALL)
+                x = run_block(block, x, edits.get(layer, NO_EDIT), ALL)
 
     def check_layers(self, layers: Iterable[int]) -> None:
         if bad := [layer for layer in layers if layer not in range(self.depth)]:
@@ -136,15 +133,20 @@ class FrozenViT(Frozen):
             tokens = torch.cat([prompts.to(tokens.dtype).expand(len(tokens), -1, -1), tokens], 1)
         return self.vit.norm_pre(tokens)
 
-    def _pooled_rows(self, start: int) -> slice:
-        """The rows that timm's pooling reads, when the image's tokens begin at `start`."""
+    def _pooled_rows(self, prompts: Tensor | None) -> slice:
+        """The rows that timm's pooling reads, when the image's tokens follow `prompts`."""
+        start = 0 if prompts is None else prompts.shape[-2]
         if self.vit.global_pool == "token":
             return slice(start, start + self.vit.num_prefix_tokens)
         return slice(start, None)
 
-    def _run(self, x: Tensor, prefixes: Mapping[int, Prefix], rows: slice) -> Tensor:
+    def _run(self, x: Tensor, edits: Mapping[int, Edit], rows: slice) -> Tensor:
+        self.check_layers(edits)
+        for edit in edits.values():
+            for site in edit.low_rank:
+                check_choice("a site", site, get_args(Site))
         run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
-        return run(self.vit, x, prefixes, rows)
+        return run(self.vit, x, dict(edits), rows)
 
     @torch.no_grad()
     def _checked_output(self) -> Tensor:

@@ -6,7 +6,7 @@ from avalanche import training
 from avalanche.benchmarks.utils import concat_datasets
 
 from avl_prompts.baselines.base import Baseline
-from avl_prompts.checks import check_non_negative, check_positive
+from avl_prompts.config import baselines as config
 from avl_prompts.data.experiences import with_dataset
 
 
@@ -17,29 +17,19 @@ class Naive(Baseline, training.Naive):
 class EWC(Baseline, training.EWC):
     """Elastic weight consolidation (Kirkpatrick et al., 2017)."""
 
-    needs_boundaries = "EWC"
-
-    def __init__(self, *, ewc_lambda: float = 100.0, **options: Any) -> None:
-        check_non_negative(ewc_lambda=ewc_lambda)
-        super().__init__(ewc_lambda=ewc_lambda, **options)
+    Options = config.EWCOptions
 
 
 class LwF(Baseline, training.LwF):
     """Learning without forgetting (Li and Hoiem, 2017)."""
 
-    needs_boundaries = "LwF"
-
-    def __init__(self, *, alpha: float = 1.0, temperature: float = 2.0, **options: Any) -> None:
-        check_non_negative(alpha=alpha)
-        check_positive(temperature=temperature)
-        super().__init__(alpha=alpha, temperature=temperature, **options)
+    Options = config.LwFOptions
 
 
 class JointTraining(Baseline, training.JointTraining):
     """The upper bound. Call `train` once, with the whole training stream."""
 
-    needs_boundaries = "JointTraining"
-    replays = True
+    Options = config.JointOptions
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         for experience in self._experiences[:-1]:

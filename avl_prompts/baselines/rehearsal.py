@@ -10,13 +10,12 @@ from avalanche.training.templates import SupervisedTemplate
 
 from avl_prompts.baselines.base import Baseline
 from avl_prompts.baselines.buffers import PerTaskBuffer, Reservoir
-from avl_prompts.checks import check_counts, check_non_negative
-
-MEM_SIZE = 5000  # The papers' larger buffer.
+from avl_prompts.config import baselines as config
 
 
 class _Rehearsal(Baseline):
-    replays = True
+    Options = config.ReplayOptions
+    options: config.ReplayOptions
 
     def _plugin(self, kind: type) -> Any:
         return [plugin for plugin in self.plugins if isinstance(plugin, kind)][-1]
@@ -24,10 +23,6 @@ class _Rehearsal(Baseline):
 
 class Replay(_Rehearsal, training.Replay):
     """Experience replay. On an online stream the buffer is a reservoir sample."""
-
-    def __init__(self, *, mem_size: int = MEM_SIZE, **options: Any) -> None:
-        check_counts(mem_size=mem_size)
-        super().__init__(mem_size=mem_size, **options)
 
     def _before_training(self, **kwargs: Any) -> None:
         replay = self._plugin(ReplayPlugin)
@@ -40,12 +35,7 @@ class Replay(_Rehearsal, training.Replay):
 class DERPlusPlus(_Rehearsal, training.DER):
     """Dark experience replay with both of its terms (Buzzega et al., 2020)."""
 
-    def __init__(
-        self, *, mem_size: int = MEM_SIZE, alpha: float = 0.1, beta: float = 0.5, **options: Any
-    ) -> None:
-        check_counts(mem_size=mem_size)
-        check_non_negative(alpha=alpha, beta=beta)
-        super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **options)
+    Options = config.DEROptions
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         # Avalanche replays nothing from a buffer that does not fill a minibatch.
@@ -59,14 +49,11 @@ class DERPlusPlus(_Rehearsal, training.DER):
 class BiC(_Rehearsal, SupervisedTemplate):
     """Bias correction (Wu et al., 2019). A tenth of `mem_size` more is held out to fit the bias."""
 
-    needs_boundaries = "BiC"
+    Options = config.BiCOptions
 
-    def __init__(
-        self, *, mem_size: int = MEM_SIZE, plugins: Sequence[Any] | None = None, **options: Any
-    ) -> None:
-        check_counts(mem_size=mem_size)
-        bic = BiCPlugin(mem_size, storage_policy=PerTaskBuffer(mem_size))
-        super().__init__(plugins=[*(plugins or ()), bic], **options)
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        size = self.options.mem_size
+        return [*plugins, BiCPlugin(size, storage_policy=PerTaskBuffer(size))]
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
         if self._plugin(BiCPlugin).mem_size < 10 * self.classes.num_classes:
@@ -79,17 +66,22 @@ class BiC(_Rehearsal, SupervisedTemplate):
 class ICaRL(_Rehearsal, training.ICaRL):
     """iCaRL (Rebuffi et al., 2017), which classifies by the means of its exemplars."""
 
-    needs_boundaries = "iCaRL"
+    Options = config.ICaRLOptions
 
-    def __init__(self, *, mem_size: int = MEM_SIZE, **options: Any) -> None:
-        check_counts(mem_size=mem_size)
-        super().__init__(memory_size=mem_size, buffer_transform=None, fixed_memory=True, **options)
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
         self.model.features = self.network.features
         classes, width = self.network.head.weight.shape
         self.model.eval_classifier.init_missing_classes(range(classes), width, self.device)
 
-    def _model_keywords(self, criterion: Any) -> dict[str, Any]:
-        return {"feature_extractor": self.network.backbone, "classifier": self.network.head}
+    def template_keywords(self) -> dict[str, Any]:
+        return {
+            "feature_extractor": self.network.backbone,
+            "classifier": self.network.head,
+            "memory_size": self.options.mem_size,
+            "buffer_transform": None,
+            "fixed_memory": True,
+        }
 
 
 class AGEM(_Rehearsal, training.AGEM):
@@ -98,16 +90,14 @@ class AGEM(_Rehearsal, training.AGEM):
     Each task keeps a share of `mem_size` that follows its share of the classes.
     """
 
-    needs_boundaries = "A-GEM"
+    Options = config.AGEMOptions
 
-    def __init__(self, *, mem_size: int = MEM_SIZE, **options: Any) -> None:
-        check_counts(mem_size=mem_size)
-        super().__init__(patterns_per_exp=mem_size, **options)
-        self.mem_size = mem_size
+    def template_keywords(self) -> dict[str, Any]:
+        return super().template_keywords() | {"patterns_per_exp": self.options.mem_size}
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         agem, tasks = self._plugin(AGEMPlugin), self.classes.history
         share = len(tasks[-1]) / self.classes.num_classes
-        agem.patterns_per_experience = math.ceil(share * self.mem_size)
+        agem.patterns_per_experience = math.ceil(share * self.options.mem_size)
         agem.sample_size = max(self.train_mb_size, len(tasks))  # It is divided among the tasks.
         super()._after_training_exp(**kwargs)

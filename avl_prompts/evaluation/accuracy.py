@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avl_prompts.data.experiences import is_online, origin_task, stream_length
 from avl_prompts.evaluation.matrix import AccuracyMatrix
+from avl_prompts.view import StrategyView
 
 
 class PaperMetrics(PluginMetric):
@@ -73,36 +74,36 @@ class PaperMetrics(PluginMetric):
         self._stream_length, self._task_free = state["stream_length"], state["task_free"]
         self.matrices = {s: AccuracyMatrix(self._tasks, rows) for s, rows in state["rows"].items()}
 
-    def before_training_exp(self, strategy: Any) -> None:
+    def before_training_exp(self, strategy: StrategyView) -> None:
         task = origin_task(strategy.experience)
         if strategy.clock.train_exp_counter == 0 or (task is not None and self._is_foreign(task)):
             self.reset()  # For a new strategy, or a new benchmark, the tasks count from here.
         if task is None:
             self._task_free = True
         elif task is strategy.experience or self._tasks[-1:] != [task.current_experience]:
-            joint = isinstance(strategy, JointTraining)  # It learns all its experiences as one.
-            learned = strategy._experiences if joint else [task]
+            # Joint training learns all its experiences as one.
+            learned = strategy._experiences if isinstance(strategy, JointTraining) else [task]
             self._tasks.extend(experience.logging().current_experience for experience in learned)
             self._classes[task.current_experience] = _classes_of(task)
             self._stream_length = stream_length(task)
 
-    def after_training_iteration(self, strategy: Any) -> None:
+    def after_training_iteration(self, strategy: StrategyView) -> None:
         # An evaluation part-way through an experience is no checkpoint once training goes on.
         for matrix in self.matrices.values():
             matrix.rows.pop(len(self._tasks) - 1, None)
         self._counts, self._evaluated = {}, set()
 
-    def before_eval(self, strategy: Any) -> None:
+    def before_eval(self, strategy: StrategyView) -> None:
         self._evaluated = set()
 
-    def before_eval_exp(self, strategy: Any) -> None:
+    def before_eval_exp(self, strategy: StrategyView) -> None:
         self._correct, self._count = 0, 0
 
-    def after_eval_iteration(self, strategy: Any) -> None:
+    def after_eval_iteration(self, strategy: StrategyView) -> None:
         self._correct += (strategy.mb_output.argmax(dim=1) == strategy.mb_y).sum()
         self._count += len(strategy.mb_y)
 
-    def after_eval_exp(self, strategy: Any) -> None:
+    def after_eval_exp(self, strategy: StrategyView) -> None:
         experience = strategy.experience
         stream, length = experience.origin_stream.name, stream_length(experience)
         # A piece of a test stream is no task, and nor is another benchmark's experience.
@@ -119,7 +120,7 @@ class PaperMetrics(PluginMetric):
             row[experience.current_experience] = int(self._correct) / self._count
             self._evaluated.add(stream)
 
-    def after_eval(self, strategy: Any) -> list[MetricValue]:
+    def after_eval(self, strategy: StrategyView) -> list[MetricValue]:
         step = strategy.clock.train_iterations
         return [MetricValue(self, name, value, step) for name, value in self.result().items()]
 

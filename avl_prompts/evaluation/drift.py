@@ -2,21 +2,16 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avl_prompts.data.experiences import image_batches
-from avl_prompts.data.reader import as_evaluated
-from avl_prompts.probing import evaluating
+from avl_prompts.view import ImageSet, StrategyView
 
 
-def collect_features(strategy: Any, experience: Any) -> Tensor:
+def collect_features(strategy: StrategyView, experience: Any) -> Tensor:
     """`strategy.model.features` of the experience's images, in order, on the CPU."""
-    dataset = as_evaluated(strategy, experience).dataset
-    batches = image_batches(dataset, strategy.eval_mb_size, strategy.device)
-    with evaluating(strategy.model):
-        return torch.cat([strategy.model.features(x).cpu() for x in batches])
+    model: Any = strategy.model
+    return ImageSet.of_test(strategy, experience).collect(lambda x: [model.features(x).cpu()])[1]
 
 
 def feature_drift(before: Tensor, after: Tensor) -> float:

@@ -5,6 +5,8 @@ from typing import Any
 
 from avalanche.training.plugins import EvaluationPlugin
 
+from avl_prompts.storage.upgrades import by_class_name
+
 # What Avalanche's metrics keep from one evaluation to the next: in parts that they hold, as
 # forgetting and both transfers do, and in attributes of their own.
 _PARTS = ("forgetting", "forward_transfer")
@@ -61,13 +63,7 @@ def _remembered(metric: Any) -> dict[str, Any] | None:
 
 
 def _by_name(evaluator: EvaluationPlugin) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for metric in evaluator.metrics:
-        name = type(metric).__name__
-        while name in named:
-            name += "+"
-        named[name] = metric
-    return named
+    return by_class_name((type(metric).__name__, metric) for metric in evaluator.metrics)
 
 
 def _plain(value: Any) -> int | float:

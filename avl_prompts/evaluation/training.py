@@ -1,12 +1,12 @@
 """Training loss and accuracy per epoch, summed on the device."""
 
-from typing import Any
-
 import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.evaluation.metric_utils import get_metric_name
 from torch import Tensor
+
+from avl_prompts.view import StrategyView
 
 
 class EpochMetrics(PluginMetric):
@@ -26,17 +26,17 @@ class EpochMetrics(PluginMetric):
         loss, accuracy = (self._sums / self._count).tolist()
         return {"Loss_Epoch": loss, "Top1_Acc_Epoch": accuracy}
 
-    def before_training_epoch(self, strategy: Any) -> None:
+    def before_training_epoch(self, strategy: StrategyView) -> None:
         self.reset()
 
-    def after_update(self, strategy: Any) -> None:
+    def after_update(self, strategy: StrategyView) -> None:
         labels = strategy.mb_y
         correct = (strategy.mb_output.argmax(dim=1) == labels).sum()
         sums = torch.stack([strategy.loss.detach().sum() * len(labels), correct]).double()
         self._sums = sums if self._sums is None else self._sums + sums
         self._count += len(labels)
 
-    def after_training_epoch(self, strategy: Any) -> list[MetricValue]:
+    def after_training_epoch(self, strategy: StrategyView) -> list[MetricValue]:
         step = strategy.clock.train_iterations
         return [
             MetricValue(self, get_metric_name(name, strategy), value, step)

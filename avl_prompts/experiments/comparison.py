@@ -1,73 +1,83 @@
-"""The settings of `compare`, as those of its runs. Light to import."""
+"""From the methods, seeds and shared flags of a comparison to its runs. Light to import."""
 
 import hashlib
 import re
-import shlex
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-import tyro
-from tyro.conf import Positional
+from avl_prompts.config.registry import PLUGINS, Method, find_method
+from avl_prompts.experiments.flags import Words, as_typed, settings_for, why_refused
+from avl_prompts.experiments.parsing import entry_flags, split_entry
+from avl_prompts.experiments.settings import RunSettings
 
-from avl_prompts.checks import check_choice
-from avl_prompts.experiments import methods
-from avl_prompts.experiments.settings import Options, RunSettings, chosen, updated
-
-_SHARED = {option.name for option in fields(Options)}
-_PLUGIN_OPTIONS = ("projection.", "contrast.", "consolidate_every")
+Entry = str | type | tuple[str | type, Mapping[str, Any]]
+"""A method, alone or with flags of its own: after its name in a string, or beside it."""
 _NAME_LENGTH = 80
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompareSettings(Options):
-    """Run several methods and seeds on one stream, each into OUT/METHOD/seedN.
-
-    Runs that have finished with the same settings are kept, even with --overwrite. An option goes
-    to the methods that take it.
-    """
-
-    methods: Positional[tuple[str, ...]]
-    """The methods of run. Quote one with options of its own, as in "ewc --lr 3e-5"."""
-    seeds: tuple[int, ...] = (0,)
-    """One run of each method for each."""
-
-
-def runs_of(settings: CompareSettings) -> list[RunSettings]:
+def runs_of(
+    entries: Iterable[Entry], seeds: Sequence[int], shared: Mapping[str, Any]
+) -> list[RunSettings]:
     """Seed by seed, so that a comparison that is cut short has all its methods."""
-    shared = {k: v for k, v in chosen(settings).items() if k.split(".")[0] in _SHARED}
-    entries = [shlex.split(entry) or [""] for entry in dict.fromkeys(settings.methods)]
-    if not entries or not settings.seeds:
+    found = [_read(entry, shared) for entry in entries]
+    if not found or not seeds:
         raise ValueError("compare needs at least one method and one seed")
-    for method, *_ in entries:
-        check_choice("a method", method, sorted(methods.METHODS))
-    for option in shared:
-        if all(objections := [_objection(method, option) for method, *_ in entries]):
-            raise ValueError(f"{objections[0]}, and no other method of the comparison takes it")
-    variants = {}
-    for method, *own in entries:
-        out = settings.out / _folder_name([method, *own])
-        taken = {k: v for k, v in shared.items() if not _objection(method, k)}
-        run = RunSettings(method=method, data=settings.data, out=out)  # type: ignore[arg-type]
-        run = updated(run, taken | {"out": out})
-        if own:
-            run = tyro.cli(RunSettings, prog=method, args=[method, *own], default=run)
-        if run.out != out or run.seed:
-            raise ValueError(f"{method} cannot have an --out or a --seed of its own")
-        variants[out] = run
+    for flag in shared:
+        reasons = [_why_not_shared(method, shared, own, flag) for method, own, _ in found]
+        if all(reasons):
+            raise ValueError(f"{reasons[0]} No other method of the comparison takes it.")
+    variants: dict[str, RunSettings] = {}
+    for method, own, folder in found:
+        if {"out", "seed"} & own.keys() or "seed" in shared:
+            raise ValueError(f"{method.name} cannot have an --out or a --seed of its own")
+        taken = {k: v for k, v in shared.items() if not _why_not_shared(method, shared, own, k)}
+        run = settings_for(method, taken | own | {"out": Path(shared["out"]) / folder})
+        if variants.setdefault(folder.lower(), run) != run:
+            raise ValueError(f"Two methods would share the folder {run.out}. Rename one's class.")
     return [
-        replace(run, seed=seed, out=out / f"seed{seed}")
-        for seed in dict.fromkeys(settings.seeds)
-        for out, run in variants.items()
+        replace(run, seed=seed, out=run.out / f"seed{seed}")
+        for seed in dict.fromkeys(seeds)
+        for run in variants.values()
     ]
 
 
-def _objection(method: str, option: str) -> str | None:
-    if method == "best" and option.startswith(_PLUGIN_OPTIONS):  # It would add a plugin unasked.
-        return f"The method best takes {option} only in quotes with its name"
-    return methods.objection(method, option)
+def _read(entry: Entry, shared: Mapping[str, Any]) -> tuple[Method, dict[str, Any], str]:
+    """The method, its own flags, and its folder."""
+    named, own = entry if isinstance(entry, tuple) else (entry, {})
+    named, words = split_entry(named) if isinstance(named, str) else (named, [])
+    method = find_method(named)
+    flags = entry_flags(method.name, words, shared) | dict(own)
+    for flag, value in own.items():
+        words += [as_typed(flag), *map(str, value if isinstance(value, list | tuple) else [value])]
+    return method, flags, _folder_name(method.name, words)
 
 
-def _folder_name(words: list[str]) -> str:
+def _why_not_shared(
+    method: Method, shared: Mapping[str, Any], own: Mapping[str, Any], flag: str
+) -> str | None:
+    """A shared flag tunes a plugin where there is one. Only class statistics are added by it."""
+    if reason := why_refused(method, flag):
+        return reason
+    switches = {k: v for k, v in shared.items() if k.endswith(".enabled")} | dict(own)
+    plugins = method.plugins_with({k: v != Words(["False"]) and v for k, v in switches.items()})
+    group, _, name = flag.partition(".")
+    if flag == "prompts.drift_limit":
+        lacks = method.specs()[flag].default is None
+    elif flag == "consolidate_every":
+        lacks = not {*plugins} - {"statistics"}
+    else:
+        lacks = group in PLUGINS.keys() - {"statistics", *plugins} and name != "enabled"
+    refusal = f"The method {method.name} takes {as_typed(flag)} only in quotes with its name."
+    return refusal if lacks else None
+
+
+def _folder_name(method: str, words: list[str]) -> str:
     """Readable, and with a hash wherever that alone could stand for two entries."""
-    plain = "_".join(word.removeprefix("--") for word in words)
-    safe = re.sub(r"[^a-z0-9_.-]", "-", plain.lower())[:_NAME_LENGTH]
-    return safe if safe == plain else f"{safe}-{hashlib.sha256(plain.encode()).hexdigest()[:6]}"
+    own = "".join(f"_{word.removeprefix('--')}" for word in words)
+    plain = method + own
+    safe = re.sub(r"[^\w.-]", "-", method) + re.sub(r"[^a-z0-9_.-]", "-", own.lower())
+    if safe[:_NAME_LENGTH] == plain:
+        return plain
+    return f"{safe[:_NAME_LENGTH]}-{hashlib.sha256(plain.encode()).hexdigest()[:6]}"

@@ -7,6 +7,8 @@ from rich.table import Table
 
 from avl_prompts.evaluation.evaluator import AnyRankLogger
 from avl_prompts.experiments.results import Results
+from avl_prompts.experiments.scenarios import SCENARIOS
+from avl_prompts.view import StrategyView
 
 
 class ProgressLogger(AnyRankLogger):
@@ -22,19 +24,19 @@ class ProgressLogger(AnyRankLogger):
             self.bar, total=steps, completed=int(done * steps), description=description
         )
 
-    def after_training_iteration(self, strategy: Any, metric_values: Any) -> None:
+    def after_training_iteration(self, strategy: StrategyView, metric_values: Any) -> None:
         self.progress.advance(self.bar)
 
-    def before_eval(self, strategy: Any, metric_values: Any) -> None:
+    def before_eval(self, strategy: StrategyView, metric_values: Any) -> None:
         total = len(strategy.current_eval_stream)
         self.progress.reset(self.bar, total=total, description="Evaluating")
 
-    def after_eval_exp(self, strategy: Any, metric_values: Any) -> None:
+    def after_eval_exp(self, strategy: StrategyView, metric_values: Any) -> None:
         self.progress.advance(self.bar)
 
 
 def result_table(results: Results) -> Table:
-    if results.settings["scenario"] == "task-free":
+    if not SCENARIOS[results.settings["scenario"]].has_tasks:
         table = Table("Group", "Classes", "After its part", "At the end")
     else:
         table = Table("Task", "Classes", "When learned", "At the end")

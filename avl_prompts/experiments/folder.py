@@ -8,10 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from avl_prompts.experiments.results import INCIDENTAL, Results, write_json
+from avl_prompts.experiments.results import (
+    INCIDENTAL,
+    Results,
+    file_has_changed,
+    meanings,
+    with_absent,
+    write_json,
+)
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
+from avl_prompts.storage.differences import differences
 from avl_prompts.storage.ownership import EVENTS_SUFFIX, LOCK, check_not_the_users, is_ours
-from avl_prompts.storage.settings import differences
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
 
@@ -53,7 +60,10 @@ class RunFiles:
     def changes(self, settings: Mapping[str, Any]) -> str:
         """How `settings` differ from this run's."""
         own = self.settings()
-        return "they were not recorded" if own is None else differences(own, settings, INCIDENTAL)
+        if own is None:
+            return "they were not recorded"
+        defaults, absent = meanings(settings)
+        return differences(with_absent(own, defaults | absent), settings, INCIDENTAL)
 
     def start(self, settings: Mapping[str, Any]) -> None:
         self.clear()
@@ -125,6 +135,8 @@ class OutputFolder:
         for run in (self.replacement, self.main):
             if run.files() and (resume or keep_finished):
                 changes = run.changes(settings)
+                if overwrite and not changes and file_has_changed(run.settings() or {}, settings):
+                    continue
                 if not changes and run.results.exists():
                     return run, True
                 if not changes and resume:

@@ -1,61 +1,73 @@
-"""From a run's settings to its data, plan and strategy. Nothing is written here."""
+"""From a run's settings to its data, strategy and plan. Nothing is written here."""
 
 import random
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from avl_prompts.backbones.clip_loading import load_clip
+from avl_prompts.backbones.loading import check_patches, load_vit
+from avl_prompts.backbones.weights import use_activation
+from avl_prompts.config.methods import CLIPOptions
+from avl_prompts.config.registry import PLUGINS, imported
 from avl_prompts.data.images import ImageData
 from avl_prompts.data.sources import load_images
 from avl_prompts.evaluation.evaluator import make_evaluator
-from avl_prompts.experiments.building import (
-    build_strategy,
-    load_backbone,
-    prompt_settings,
-    with_defaults,
-)
+from avl_prompts.experiments.describing import describe
 from avl_prompts.experiments.presets import with_presets
-from avl_prompts.experiments.scenarios import Plan, make_plan
-from avl_prompts.experiments.settings import RunSettings, chosen
-from avl_prompts.plugins.contrast import PromptContrastPlugin
-from avl_prompts.plugins.stages import StagedPlugin
-from avl_prompts.strategies.online import check_online
+from avl_prompts.experiments.scenarios import Phase
+from avl_prompts.experiments.settings import RunSettings
+from avl_prompts.training.base import Strategy
+from avl_prompts.training.online import check_online
 
 
 @dataclass(frozen=True)
 class Prepared:
     settings: RunSettings
     data: ImageData
-    plan: Plan
-    strategy: Any
+    phases: list[Phase]
+    strategy: Strategy
     resolved: dict[str, Any]
     """Every setting as the run uses it, for the records."""
 
+    @property
+    def test_stream(self) -> Any:
+        return self.phases[-1].test
+
 
 def prepare(settings: RunSettings) -> Prepared:
-    settings = with_presets(settings)
+    settings, scenario = with_presets(settings), settings.stream
     torch.manual_seed(settings.seed)
     random.seed(settings.seed)  # Some of Avalanche's buffers draw from these two.
     np.random.seed(settings.seed % 2**32)
-    backbone, side = load_backbone(settings)
+    backbone, side = _load_backbone(settings)
     data = _load_data(settings, max(256, round(side / (settings.test_crop or 1))))
-    settings = with_defaults(settings, len(data.class_names))
-    plan = make_plan(settings, data)
-    if settings.scenario == "task-free":
-        settings = replace(settings, batch_size=plan.batch_size)
-    metrics = []
-    if settings.analyses:
-        from avl_prompts.analyses.metric import AnalysisMetric  # It loads t-SNE and matplotlib.
-
-        metrics.append(AnalysisMetric(plan.test_stream))
-    evaluator = make_evaluator(*metrics, loggers=[])
-    strategy = build_strategy(settings, backbone, data.class_names, evaluator)
+    settings = replace(settings, tasks=settings.tasks or min(10, len(data.class_names) // 2) or 1)
+    benchmark = scenario.benchmark(settings, data)
+    settings = replace(settings, batch_size=scenario.batch_size(settings, benchmark))
+    strategy = _build_strategy(settings, backbone, data.class_names, benchmark.test_stream)
     strategy.check_experiences([])
-    if settings.streams and settings.method != "joint":
+    if not (scenario.has_boundaries or strategy.options.TAKES_WHOLE_STREAM):
         check_online(strategy, eval_streams=[])
-    return Prepared(settings, data, plan, strategy, _resolved(settings, data, strategy))
+    phases = scenario.plan(settings, data, benchmark, strategy)
+    return Prepared(settings, data, phases, strategy, describe(settings, data, strategy))
+
+
+def _load_backbone(settings: RunSettings) -> tuple[nn.Module, int]:
+    """The backbone, and the longer side of the images that it will take."""
+    assert settings.backbone is not None
+    if issubclass(settings.method.options, CLIPOptions):
+        clip = load_clip(settings.backbone)
+        check_patches(settings.image_size or 1, clip.visual.patch_size)
+        return clip, settings.image_size or max(clip.visual.image_size)
+    vit = load_vit(settings.backbone, settings.image_size)
+    if settings.defaults_version == 1 and vit.corrected_activation:  # It ran them with GELU.
+        use_activation(vit, nn.GELU)
+        vit.corrected_activation = False  # type: ignore[assignment]
+    return vit, max(vit.patch_embed.img_size)
 
 
 def _load_data(settings: RunSettings, max_side: int) -> ImageData:
@@ -77,29 +89,19 @@ def _load_data(settings: RunSettings, max_side: int) -> ImageData:
     return data.validation(train) if settings.validation and train else data
 
 
-def _resolved(settings: RunSettings, data: ImageData, strategy: Any) -> dict[str, Any]:
-    groups = ("projection", "contrast", "statistics", "clip", "baseline")
-    backbone = strategy.network.backbone
-    fingerprint = data.fingerprint()
-    resolved: dict[str, Any] = asdict(settings) | {
-        "data_fingerprint": fingerprint,
-        "source_fingerprint": data.pool_fingerprint() or fingerprint,
-        "split": None if settings.split == "stable" or data.pool is None else settings.split,
-        "image_size": strategy.preprocess.size[0],
-        "device": str(strategy.device),
-        "precision": "bf16" if backbone.dtype == torch.bfloat16 else "fp32",
-        **{group: chosen(getattr(settings, group)) or None for group in groups},
-        "prompts": prompt_settings(settings) or None,
-        "optimizer": type(strategy.optimizer).__name__,
-        "max_grad_norm": strategy.max_grad_norm,
-    }
-    if settings.defaults_version > 1:
-        resolved["bit_depth"] = data.train.bit_depth
-        if getattr(backbone.vit, "corrected_activation", False):
-            resolved["activation"] = "quick_gelu"
-    if settings.streams and settings.consolidate_every is None:
-        for plugin in strategy.plugins:
-            if isinstance(plugin, StagedPlugin):
-                group = "contrast" if isinstance(plugin, PromptContrastPlugin) else "projection"
-                resolved[group]["consolidate_every"] = plugin.consolidate_every
-    return resolved
+def _build_strategy(
+    settings: RunSettings, backbone: nn.Module, names: list[str], test_stream: Any
+) -> Strategy:
+    """It is given only what was set, so that a user's subclass can have defaults of its own."""
+    options, keywords, metrics = settings.method.options, settings.keywords(), []
+    keywords |= {"class_names": names} if options.TAKES_CLASS_NAMES else {"num_classes": len(names)}
+    if settings.defaults_version == 1:
+        keywords["max_grad_norm"] = 1.0  # CLIP's paper preset left clipping on.
+    if plugins := [imported(PLUGINS[p][1])(**settings.keywords(p)) for p in settings.plugins]:
+        keywords["plugins"] = plugins
+    if settings.analyses:
+        from avl_prompts.analyses.metric import AnalysisMetric  # It loads t-SNE and matplotlib.
+
+        metrics.append(AnalysisMetric(test_stream))
+    evaluator = make_evaluator(*metrics, loggers=[])
+    return imported(settings.method.strategy)(backbone=backbone, evaluator=evaluator, **keywords)

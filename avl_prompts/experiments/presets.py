@@ -1,86 +1,77 @@
-"""Named sets of settings, and the papers' settings for each dataset.
+"""What fills the flags that a user leaves unset: presets, scenarios and datasets. Light to import.
 
-Both fill only what the user left unset. Light to import.
+A method's `PRESETS` add to each of those here, under the same name.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from avl_prompts.experiments import methods
-from avl_prompts.experiments.settings import RunSettings, filled
+from avl_prompts.config.methods import CLIPOptions
+from avl_prompts.config.registry import PLUGINS
+from avl_prompts.experiments.settings import RunSettings
 
 BACKBONES = {
     "paper": "vit_base_patch16_224.orig_in21k",
     "paper-dino": "vit_base_patch16_224.dino",
     "paper-sam": "vit_base_patch16_224.sam_in1k",
 }
+_PAPER = {
+    "test_crop": 0.875,
+    "projection.space": "summed",
+    "projection.protect_values": False,
+    "projection.project_step": False,
+}
+_SMALL = {  # A size that a CPU finishes in minutes.
+    "backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "image_size": 128,
+    "train_per_class": 100,
+    "test_per_class": 50,
+    "epochs": 2,
+    "min_crop_area": 0.3,
+}
+_DATASETS: dict[str, dict[str, Any]] = {  # Where the papers' settings differ from CIFAR-100's.
+    "digits": {"min_crop_area": 0.8, "flip": False},  # Part of a digit, or its mirror, is none.
+    "cub200": {"tasks": 5},
+    "tiny-imagenet": {"epochs": 5},
+}
 
 
 def with_presets(settings: RunSettings) -> RunSettings:
-    settings = filled(filled(settings, _named(settings)), _for_data(settings))
-    return filled(settings, _earlier_defaults(settings))
-
-
-def _earlier_defaults(settings: RunSettings) -> dict[str, Any]:
-    """The defaults that have changed, as they were for the run's `defaults_version`."""
-    if settings.defaults_version > 1:
-        return {}
-    return {
-        "flip": True,
-        "prompts.keys": "learned",
-        "projection.protect_values": True,
-        "consolidate_every": 300 if settings.streams and settings.projects else None,
-    }
-
-
-def _named(settings: RunSettings) -> dict[str, Any]:
+    own, stream = settings.method.options.PRESETS, settings.stream
+    named: dict[str, Any] = {}
     if settings.preset == "small":
-        return _small(settings)
-    if settings.preset is None:
-        return {}
-    return {
-        "backbone": None if settings.uses_clip else BACKBONES[settings.preset],
-        "test_crop": 0.875,
-        "clip.preset": "paper",
-        "prompts.keys": "learned",
-        "projection.space": "summed",
-        "projection.protect_values": False,
-        "projection.project_step": False,
+        named = {**_SMALL, **own.get("small", {})} | ({"epochs": 1} if stream.single_pass else {})
+    elif settings.preset is not None:
+        named = {**_PAPER, "backbone": BACKBONES[settings.preset], **own.get("paper", {})}
+    for_data = {**_DATASETS.get(settings.data, {}), **own.get(settings.data, {})}
+    always = {"backbone": settings.method.options.BACKBONE, **own.get("always", {})}
+    for defaults in (named, stream.defaults, for_data, always):
+        settings = _with_defaults(settings, defaults)
+    if settings.defaults_version == 1:
+        settings = _with_defaults(settings, _first_defaults(settings))
+    if every := settings.consolidate_every:
+        settings = _with_defaults(settings, {f"{p}.consolidate_every": every for p in PLUGINS})
+    return settings
+
+
+def _first_defaults(settings: RunSettings) -> dict[str, Any]:
+    """The defaults that have changed, as they were in release 0.1.0."""
+    specs = settings.method.specs().items()
+    first = {flag: spec.first_default for flag, spec in specs if spec.first_default is not ...}
+    if "projection" in settings.plugins and not settings.stream.has_boundaries:
+        first["consolidate_every"] = 300  # The contrast had projection's interval.
+    if issubclass(settings.method.options, CLIPOptions):
+        first |= {"clip.weight_decay": None, "clip.first_task_weight_decay": None}
+    return first
+
+
+def _with_defaults(settings: RunSettings, defaults: Mapping[str, Any]) -> RunSettings:
+    """With those that are unset, and that the method and its plugins take."""
+    given, known, off = settings.flags(), settings.method.specs(), PLUGINS.keys() - settings.plugins
+    unset = {flag: value for flag, value in defaults.items() if flag not in given}
+    general = {flag: value for flag, value in unset.items() if "." not in flag}
+    dotted = {
+        k: v for k, v in unset.items() if "." in k and k in known and k.split(".")[0] not in off
     }
-
-
-def _small(settings: RunSettings) -> dict[str, Any]:
-    """A size that a CPU finishes in minutes."""
-    return {
-        "backbone": "ViT-B-32-quickgelu/openai"
-        if settings.uses_clip
-        else "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
-        "image_size": 128,
-        "train_per_class": 100,
-        "test_per_class": 50,
-        "epochs": None if settings.scenario == "online" else 2,
-        "min_crop_area": None if settings.method == "best" else 0.3,
-        "lr": 0.005 if settings.method in methods.SINGLE else None,
-    }
-
-
-def _for_data(settings: RunSettings) -> dict[str, Any]:
-    """Where these differ from the strategies' defaults, which are CIFAR-100's."""
-    prefixed = settings.method in methods.DUALPROMPT | methods.SINGLE
-    values: dict[str, Any] = {}
-    if settings.data == "digits":  # A mirrored digit, or a corner of one, is not that digit.
-        values = {"min_crop_area": 0.8, "flip": False}
-    elif settings.data == "cub200":
-        values = {"tasks": 5, "epochs": 10 if prefixed else None}
-    elif settings.data == "tiny-imagenet":
-        values = {"epochs": 5}
-    elif settings.data == "imagenet-r" and not (settings.uses_clip or settings.method == "best"):
-        values = {
-            "epochs": 50,
-            "lr": 0.00046875 if prefixed else 0.0003125 if settings.method in methods.L2P else None,
-            "prompts.top_k": 1,
-            "prompts.prompt_length": 30,
-            "prompts.expert_length": 20,
-            "contrast.weight": 1.0,
-            "contrast.previous_weight": 1.0,
-        }
-    return values | ({"epochs": None} if settings.streams else {})
+    return replace(settings, options={**settings.options, **dotted}, **general)

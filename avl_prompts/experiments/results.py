@@ -2,22 +2,24 @@
 
 import json
 import platform
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from avl_prompts import __version__
+from avl_prompts.config.registry import METHODS, PLUGINS
 from avl_prompts.storage.files import write_atomically
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
 FORMAT_VERSION = 1
 # These settings say where and how fast a run happens, not what it computes.
-INCIDENTAL = (
+INCIDENTAL: tuple[str, ...] = (
     *("out", "resume", "overwrite", "workers", "device", "compile"),
     # The effects of these are among the other settings.
-    *("data", "download_dir", "test_list", "preset", "defaults_version"),
-    *("source_fingerprint", "resumed_in"),
+    *("data", "download_dir", "test_list", "preset", "defaults_version", "consolidate_every"),
+    *("source_fingerprint", "resumed_in", "own_method"),
 )
 _LIBRARIES = ("avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
@@ -63,6 +65,32 @@ class Results:
         raise ValueError(
             f"{path} is in format {stored['format_version']}: it needs a newer release"
         )
+
+
+def meanings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`Method.defaults` and `Method.absent` for a record's method, without importing it."""
+    if own := settings.get("own_method"):
+        return own["defaults"], own["absent"]
+    method = METHODS.get(settings["method"])
+    return ({}, {}) if method is None else (method.defaults(), method.absent())
+
+
+def with_absent(settings: Mapping[str, Any], meant: Mapping[str, Any]) -> dict[str, Any]:
+    """With what each flag that the record lacks `meant`. A plugin that it lacks stays absent."""
+    settings = dict(settings)
+    for flag, value in meant.items():
+        group, _, name = flag.rpartition(".")
+        if not group:
+            settings.setdefault(name, value)
+        elif settings.get(group) or group not in PLUGINS:
+            settings[group] = {name: value} | (settings.get(group) or {})
+    return settings
+
+
+def file_has_changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether two runs of a user's method came from different versions of its file."""
+    digests = {(run.get("own_method") or {}).get("sha256") for run in (earlier, now)}
+    return len(digests) > 1
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -1,8 +1,12 @@
-"""Run one method through one stream, into its output folder."""
+"""Run methods through their streams, each into its output folder."""
 
+import gc
+import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -10,16 +14,17 @@ from rich.progress import Progress
 
 from avl_prompts import distributed
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
+from avl_prompts.data.catalogue import check_source
 from avl_prompts.distributed import on_main
 from avl_prompts.experiments.board import Board
 from avl_prompts.experiments.display import ProgressLogger
 from avl_prompts.experiments.folder import OutputFolder, RunFiles
 from avl_prompts.experiments.preparing import Prepared, prepare
-from avl_prompts.experiments.results import Results
+from avl_prompts.experiments.recording import Record, results_of, train_through
+from avl_prompts.experiments.results import Results, file_has_changed
 from avl_prompts.experiments.settings import RunSettings
-from avl_prompts.experiments.training import Record, results_of, train_through
-from avl_prompts.reports.formats import printable
 from avl_prompts.storage.files import sole_writer
+from avl_prompts.text import printable
 
 
 def run(settings: RunSettings, console: Console, keep_finished: bool = False) -> Results:
@@ -28,6 +33,7 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
     With `keep_finished`, a finished run with the same settings stands for this one.
     """
     folder = OutputFolder(settings.out.expanduser())
+    check_source(settings.data, settings.test_list)
     distributed.join(resolve_device(settings.device))
     on_main(folder.refuse_users_files)
     if not (settings.overwrite or settings.resume or keep_finished):
@@ -42,6 +48,12 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
         choices = {"resume": settings.resume, "overwrite": settings.overwrite}
         claim = partial(folder.claim, prepared.resolved, keep_finished=keep_finished, **choices)
         files, is_earlier = on_main(claim)
+        if is_earlier and file_has_changed(on_main(files.settings), prepared.resolved):
+            console.print(
+                f"{settings.method.file} has changed since this run began. To run it again from "
+                "the start, pass --overwrite.",
+                soft_wrap=True,
+            )
         if on_main(files.results.exists):
             console.print(f"{folder.main.path} has already finished with these settings")
             return on_main(lambda: Results.read(files.results))
@@ -56,6 +68,26 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
         on_main(lambda: results.write(files.results))
         on_main(folder.finish)
     return results
+
+
+def run_all(
+    runs: Sequence[RunSettings], console: Console
+) -> tuple[dict[Path, Results], dict[Path, str]]:
+    """The results and the errors, by output folder. A run that fails does not stop the others."""
+    finished, failed = {}, {}
+    for number, settings in enumerate(runs, start=1):
+        console.rule(f"Run {number} of {len(runs)}: {settings.method.name}, seed {settings.seed}")
+        try:
+            finished[settings.out] = run(settings, console, keep_finished=True)
+        except Exception as error:
+            if distributed.world_size() > 1 and not isinstance(error, FloatingPointError):
+                raise  # The processes may no longer be in step.
+            failed[settings.out] = f"{type(error).__name__}: {error}"
+            if not settings.method.is_ours:  # Its author needs to know where.
+                console.print(traceback.format_exc(), soft_wrap=True)
+            console.print(f"Failed. {failed[settings.out]}", soft_wrap=True)
+        gc.collect()  # A strategy holds cycles, and with them a backbone's worth of memory.
+    return finished, failed
 
 
 def _as_begun(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
@@ -81,8 +113,10 @@ def _as_begun(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
 def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
     settings = prepared.settings
     if not on_main(lambda: files.has_checkpoint):
-        reason = "cannot be resumed part-way" if settings.is_baseline else "saved no checkpoint"
-        console.print(f"{settings.method} {reason}, so its run starts again")
+        reason = (
+            "cannot be resumed part-way" if settings.method.is_baseline else "saved no checkpoint"
+        )
+        console.print(f"{settings.method.name} {reason}, so its run starts again")
         if "resumed_in" in prepared.resolved:
             prepared.resolved["precision"] = prepared.resolved.pop("resumed_in")
         on_main(lambda: files.start(prepared.resolved))
@@ -99,8 +133,8 @@ def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console
     settings, strategy, data = prepared.settings, prepared.strategy, prepared.data
     resolved = prepared.resolved
     console.print(
-        f"{settings.method}: {len(data.train)} training images, {len(data.class_names)} classes, "
-        f"{settings.tasks} {prepared.plan.phase_name}(s), "
+        f"{settings.method.name}: {len(data.train)} training images, "
+        f"{len(data.class_names)} classes, {settings.tasks} {settings.stream.phase_name}(s), "
         f"on {resolved['device']} in {resolved.get('resumed_in', resolved['precision'])}"
     )
     with ExitStack() as stack:
@@ -115,7 +149,7 @@ def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console
         def save() -> None:
             if board is not None:
                 board.writer.flush()
-            if not settings.is_baseline:
+            if not settings.method.is_baseline:
                 extra = {"record": vars(record), "events": files.event_sizes()}
                 strategy.save(files.checkpoint, extra)
 

@@ -1,1 +1,1 @@
-"""The prompt methods as plain `nn.Module`s."""
+"""What prompt models are made of, and what plugins know of a model."""

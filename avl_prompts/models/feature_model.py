@@ -7,11 +7,12 @@ from uuid import uuid4
 from torch import Tensor, nn
 
 from avl_prompts.checks import check_counts
-from avl_prompts.learning import is_learning
-from avl_prompts.models.solved_head import SolvedHead, training_logits
+from avl_prompts.heads.solved import SolvedHead, training_logits
+from avl_prompts.models.learning import is_learning
 
 
 class FeatureModel(nn.Module, ABC):
+    backbone: Any
     head: Any
 
     def __init__(self) -> None:

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avl_prompts.checks import check_counts
-from avl_prompts.models.base import uniform_parameter
+from avl_prompts.models.blocks import uniform_parameter
 
 
 def cosine_distances(queries: Tensor, keys: Tensor) -> Tensor:
@@ -21,9 +20,6 @@ class PromptPool(nn.Module):
 
     def __init__(self, width: int, size: int, top_k: int, length: int, diversify: bool) -> None:
         super().__init__()
-        check_counts(pool_size=size, top_k=top_k, prompt_length=length)
-        if top_k > size:
-            raise ValueError(f"top_k ({top_k}) cannot exceed pool_size ({size})")
         self.top_k = top_k
         self.diversify = diversify
         self.prompts = uniform_parameter(size, length, width)

@@ -1,1 +1,1 @@
-"""Avalanche plugins for any model that follows `avl_prompts.protocol`."""
+"""Avalanche plugins for any model that follows `avl_prompts.models.protocol`."""

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from avl_prompts.snapshot import Snapshot
+from avl_prompts.view import StrategyView
 
 
 @contextmanager
-def as_if_ended(strategy: Any, workers: int) -> Iterator[None]:
+def as_if_ended(strategy: StrategyView, workers: int) -> Iterator[None]:
     """Afterwards, training goes on as if nothing had happened.
 
     A plugin that changes the model's predictions at the end of a task takes part by having

@@ -5,7 +5,6 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, fields
-from pathlib import Path
 
 from rich.console import Group
 from rich.table import Table
@@ -13,6 +12,7 @@ from rich.text import Text
 
 from avl_prompts.reports.grouping import Protocol
 from avl_prompts.reports.rows import MEASURED, Row, rows_of
+from avl_prompts.text import as_csv_text, printable
 
 _HEADER = (
     *("Method", "Seeds", "Accuracy", "Forgetting", "Gap to joint"),
@@ -30,8 +30,6 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
-_FORMULA_START = r"^(?=\s*[=+\-@])"
-_CONTROLS = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]"
 
 
 def terminal(protocol: Protocol) -> Group:
@@ -94,25 +92,6 @@ def comma_separated(protocols: Sequence[Protocol]) -> str:
     return text.getvalue()
 
 
-def as_csv_text(text: str) -> str:
-    """A spreadsheet would take it for a formula if it began as one."""
-    return re.sub(_FORMULA_START, "'", printable(text))
-
-
-def as_csv_path(path: Path) -> str:
-    """It stays a path to its file, and a spreadsheet does not take it for a formula."""
-    return re.sub(_CONTROLS, _escaped, re.sub(_FORMULA_START, "./", str(path)))
-
-
-def printable(text: str) -> str:
-    """Without what would steer a terminal, or cannot be encoded. Every script stays as it is."""
-    return re.sub(rf"{_CONTROLS}|[\ud800-\udfff]", _escaped, text)
-
-
-def _escaped(character: re.Match[str]) -> str:
-    return repr(character[0])[1:-1]
-
-
 def with_deviation(value: float | None, deviation: float | None) -> str:
     return _number(value, ".2f") + ("" if deviation is None else f" ± {deviation:.2f}")
 
@@ -141,6 +120,11 @@ def _notes(protocol: Protocol) -> str:
     notes = [
         "Percentages, as mean ± sample standard deviation over seeds",
         f"Times are on {' and '.join(machines)}, and inference is per image",
+        *(
+            f"The runs of {v.label} come from several versions of its file"
+            for v in protocol.variants
+            if v.mixes_versions
+        ),
         *(source[0].upper() + source[1:] for source in sources),
     ]
     return printable(". ".join(notes) + ".")

@@ -5,13 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
-from typing import Any, get_args
+from typing import Any
 
+from avl_prompts.config.registry import METHODS
 from avl_prompts.data.catalogue import NAMES
-from avl_prompts.experiments.methods import Method
-from avl_prompts.experiments.results import INCIDENTAL, Results
+from avl_prompts.experiments.results import (
+    INCIDENTAL,
+    Results,
+    file_has_changed,
+    meanings,
+    with_absent,
+)
+from avl_prompts.experiments.scenarios import SCENARIOS
+from avl_prompts.reports.labels import label_of
+from avl_prompts.storage.differences import flatten
 from avl_prompts.storage.ownership import is_ours
-from avl_prompts.storage.settings import flatten
 
 # Runs that differ in any of these saw other streams, and never share a table.
 _PROTOCOL = (
@@ -33,6 +41,20 @@ class Variant:
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
+
+    @property
+    def is_baseline(self) -> bool:
+        ours = METHODS.get(self.settings["method"])
+        return ours.is_baseline if ours else bool(self.settings.get("baseline"))
+
+    @property
+    def is_upper_bound(self) -> bool:
+        ours = METHODS.get(self.settings["method"])
+        return ours is not None and ours.options.TAKES_WHOLE_STREAM
+
+    @property
+    def mixes_versions(self) -> bool:
+        return any(file_has_changed(run.settings, self.settings) for run in self.runs)
 
 
 @dataclass(frozen=True)
@@ -63,6 +85,7 @@ def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]
 
 def group_runs(runs: Mapping[Path, Results]) -> list[Protocol]:
     protocols: dict[tuple[str, str], dict[Path, Results]] = defaultdict(dict)
+    runs = {path: _completed(run, runs.values()) for path, run in runs.items()}
     for path, run in runs.items():
         stream = [run.settings.get(name) or None for name in _PROTOCOL]
         name = json.dumps([_data_name(run), run.classes, stream, run.task_classes])
@@ -73,6 +96,23 @@ def group_runs(runs: Mapping[Path, Results]) -> list[Protocol]:
         caption = f"{protocol.caption}, images={images}"
         found.append(replace(protocol, caption=caption) if namesakes[name] > 1 else protocol)
     return found
+
+
+def _completed(run: Results, runs: Iterable[Results]) -> Results:
+    """With the options that its method has gained since, as the method's later runs know them."""
+    method = run.settings["method"], run.settings.get("defined_in")
+    known = [meanings(run.settings)]
+    if run.settings.get("own_method"):
+        known = [
+            meanings(r.settings)
+            for r in runs
+            if (r.settings["method"], r.settings.get("defined_in")) == method
+        ]
+    meant = [defaults | absent for defaults, absent in known]
+    agreed = {k: v for own in meant for k, v in own.items() if all(m.get(k, v) == v for m in meant)}
+    # The caption names these, and says nothing of one that was not recorded.
+    agreed = {flag: value for flag, value in agreed.items() if flag not in _NOTABLE}
+    return replace(run, settings=with_absent(run.settings, agreed))
 
 
 def _reads(path: Path) -> bool:
@@ -111,11 +151,14 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
                 "twice. Leave one out."
             )
     members = [[runs[seeds[seed]] for seed in sorted(seeds)] for seeds in groups.values()]
-    order = {method: place for place, method in enumerate(get_args(Method))}
+    order = {method: place for place, method in enumerate(METHODS)}
     members.sort(key=lambda group: order.get(group[0].settings["method"], len(order)))
     owns = [_own(group[0]) for group in members]
     usual = {name: _most_common([own[name] for own in owns if name in own]) for name in _NOTABLE}
-    variants = [Variant(_label(own, owns, usual), g) for own, g in zip(owns, members, strict=True)]
+    variants = [
+        Variant(label_of(group[0].settings, own, owns, usual), group)
+        for own, group in zip(owns, members, strict=True)
+    ]
     return Protocol(_caption(members[0][0], usual), variants)
 
 
@@ -130,37 +173,16 @@ def _check_same_images(runs: Mapping[Path, Results]) -> None:
 
 
 def _own(run: Results) -> dict[str, Any]:
-    settings = flatten(run.settings)
-    if settings["method"] == "best" and settings["scenario"] in ("class", "task"):
-        settings.setdefault("prompts.drift_limit", "off")
-    return {name: value for name, value in settings.items() if name not in _UNSEEN}
-
-
-def _label(own: dict[str, Any], everyone: list[dict[str, Any]], usual: dict[str, Any]) -> str:
-    """The method, with whatever sets it apart from the caption and from its namesakes."""
-    namesakes = [other for other in everyone if other["method"] == own["method"]]
-    if own["method"] == "best":  # What makes it another method is always named.
-        usual = usual | {"prompts.class_statistics": True, "prompts.first_task_only": False}
-        usual |= dict.fromkeys(("projection.threshold", "contrast.weight"))
-        if own.get("prompts.drift_limit") == "off":
-            usual["prompts.drift_limit"] = None
-    else:
-        usual = usual | {"statistics.enabled": False, "baseline.masked_loss": False}
-    shown = [
-        f"{name}={value}"
-        for name, value in own.items()
-        if value != usual.get(name, value) or any(other.get(name) != value for other in namesakes)
-    ]
-    return f"{own['method']} ({', '.join(shown)})" if shown else own["method"]
+    return flatten({name: value for name, value in run.settings.items() if name not in _UNSEEN})
 
 
 def _caption(run: Results, usual: dict[str, Any]) -> str:
-    settings, scenario = run.settings, run.settings["scenario"]
+    settings, scenario = run.settings, SCENARIOS[run.settings["scenario"]]
     parts = [
         _data_name(run),
         f"{len(run.classes)} classes",
-        scenario + "-incremental" * (scenario in ("class", "task")),
-        f"{settings['tasks']} {'evaluations' if scenario == 'task-free' else 'tasks'}",
+        scenario.title,
+        f"{settings['tasks']} {'tasks' if scenario.has_tasks else 'evaluations'}",
         *(f"{name}={settings[name]}" for name in _PROTOCOL[4:] if settings.get(name)),
         *(f"{name}={value}" for name, value in usual.items() if value is not None),
     ]

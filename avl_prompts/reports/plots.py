@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from avl_prompts.experiments.methods import BASELINES
-from avl_prompts.reports.formats import printable
+from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.reports.grouping import Protocol
+from avl_prompts.text import printable
 
 _COLUMNS = 5
 _PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False}
@@ -33,14 +33,14 @@ def curves(protocol: Protocol) -> bytes:
             values = np.array([getattr(run, key) for run in variant.runs], dtype=float)
             last = variant.settings["tasks"]
             tasks, mean = np.arange(last - values.shape[1], last) + 1, values.mean(axis=0)
-            style = "--s" if variant.settings["method"] in BASELINES else "-o"
+            style = "--s" if variant.is_baseline else "-o"
             label, colour = textwrap.fill(printable(variant.label), 40), colours(number % 10)
             axes.plot(tasks, mean, style, color=colour, label=label, markersize=4)
             if len(values) > 1:
                 spread = values.std(axis=0, ddof=1)
                 axes.fill_between(tasks, mean - spread, mean + spread, color=colour, alpha=0.12)
-        task_free = protocol.variants[0].settings["scenario"] == "task-free"
-        axes.set(xlabel="Evaluation" if task_free else "Tasks learned", ylabel=f"{title} (%)")
+        has_tasks = SCENARIOS[protocol.variants[0].settings["scenario"]].has_tasks
+        axes.set(xlabel="Tasks learned" if has_tasks else "Evaluation", ylabel=f"{title} (%)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)

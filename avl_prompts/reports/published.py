@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from avl_prompts.experiments import methods
+from avl_prompts.config.methods import DEFAULT_CLIP
+from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments.presets import BACKBONES
+from avl_prompts.experiments.scenarios import SCENARIOS
 
 # The papers' weights, and our default, which was pretrained on the same images.
 _PRESETS = {name: preset for preset, name in BACKBONES.items()} | {
@@ -40,7 +42,8 @@ class Published:
 
     @property
     def backbone(self) -> str:
-        return "CLIP ViT-B/16" if self.method in methods.CLIP else BACKBONES[self.preset]
+        is_clip = METHODS[self.method].options.BACKBONE == DEFAULT_CLIP
+        return "CLIP ViT-B/16" if is_clip else BACKBONES[self.preset]
 
     @property
     def is_ablation(self) -> bool:
@@ -51,7 +54,7 @@ class Published:
         return (
             (settings["method"], settings["data"]) == (self.method, self.data)
             and settings["scenario"] == self.scenario
-            and (settings["tasks"] == self.tasks or self.scenario == "task-free")
+            and (settings["tasks"] == self.tasks or not SCENARIOS[self.scenario].has_tasks)
             and _PRESETS.get(settings["backbone"]) == self.preset
             and settings["image_size"] == 224
             and not any(settings.get(name) for name in _SUBSETS)

@@ -65,7 +65,7 @@ def _measured(variant: Variant, protocol: Protocol) -> Row:
     bounds = [
         fmean(run.average_accuracy for run in other.runs)
         for other in protocol.variants
-        if other.settings["method"] == "joint"
+        if other.is_upper_bound
         and all(other.settings[k] == variant.settings[k] for k in ("backbone", "image_size"))
     ]
     return Row(

@@ -1,29 +1,90 @@
-"""Bring what earlier releases stored to today's form."""
+"""Bring what release 0.1.0 stored to today's form."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
+
+_MODELS = ("CLIPModel", "DualPromptModel", "L2PModel", "SinglePromptModel")
+
+
+def by_class_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """As a checkpoint names plugins and metrics: each repeat of a name gets one more plus sign."""
+    found: dict[str, Any] = {}
+    for name, value in named:
+        while name in found:
+            name += "+"
+        found[name] = value
+    return found
 
 
 def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 2:
-        _checkpoint_to_2(state)
+        _name_plugins(state)
+        _gather_options(state)
+        _add_what_was_not_stored(state)
+        _split_metrics(state["metrics"]["metrics"])
     return state
 
 
 def upgraded_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings in `run.json` or `results.json`, with what their absent keys stood for."""
-    settings = {"defaults_version": 1} | settings
-    if str(settings.get("method")).startswith("dualprompt"):
-        settings["prompts"] = {"keys": "learned"} | (settings.get("prompts") or {})
+    """The settings in `run.json` or `results.json`, each under the name of its flag."""
+    if "defaults_version" in settings:
+        return settings
+    method, prompts = str(settings.get("method")), dict(settings.get("prompts") or {})
+    settings = settings | {"defaults_version": 1, "prompts": prompts}
+    prompts.pop("class_statistics", None)
+    if method.startswith("dualprompt"):
+        prompts["keys"] = "learned"
+    if method.startswith(("clip", "zero-shot")):
+        settings |= {"clip": prompts | (settings.get("clip") or {}), "prompts": {}}
+    if not (settings.get("statistics") or {}).get("enabled"):
+        settings["statistics"] = None
+    for group in ("projection", "contrast"):
+        if settings.get(group):
+            settings[group] = {"enabled": True} | settings[group]
+            if settings.get("consolidate_every"):
+                settings[group]["consolidate_every"] = settings["consolidate_every"]
     return settings
 
 
-def _checkpoint_to_2(state: dict[str, Any]) -> None:
-    settings = state["settings"]
-    del settings["parameter_groups"]
-    if settings["model"] == "DualPromptModel":
-        settings["prompts"]["keys"] = "learned"
-    if settings["model"] == "CLIPModel":
-        settings |= {"weight_decay": None, "first_task_weight_decay": None}
+def _name_plugins(state: dict[str, Any]) -> None:
+    """Format 1 numbered the plugins, and kept class statistics inside the trained head."""
+    settings, names = state["settings"], state["settings"]["plugins"]
+    state["plugins"] = by_class_name(zip(names, state["plugins"], strict=True))
+    settings["plugins"] = by_class_name((name, settings[name] or {}) for name in names)
+    for name in set(names):
+        del settings[name]
+    owners = list(state["plugins"])
+    solved = any("correct_drift" in options for options in settings["plugins"].values())
+
+    def renamed(name: str) -> str:
+        name = re.sub(r"^plugin(\d+)\.", lambda number: f"{owners[int(number[1])]}.", name)
+        return re.sub(r"^head\.(?!statistics\.)", "head.trained.", name) if solved else name
+
+    state["weights"] = {renamed(name): value for name, value in state["weights"].items()}
+    state["frozen"] = list(map(renamed, state["frozen"]))
+    for group in state["optimizer"]:
+        group |= {"state": [[renamed(name), own] for name, own in group["state"]], "others": []}
+
+
+def _gather_options(state: dict[str, Any]) -> None:
+    old = state["settings"]
+    model, plugins, _ = map(old.pop, ("model", "plugins", "parameter_groups"))
+    options = old.pop("prompts") | old | {"flip": "flip=False" not in str(old["augment"])}
+    if model == "DualPromptModel":
+        options["keys"] = "learned"
+    if model == "SinglePromptModel":
+        options |= {"layers": [*options["lengths"]], "lengths": [*options["lengths"].values()]}
+    state["settings"] = {
+        "model": model,
+        "package": "avl_prompts" if model in _MODELS else "",
+        "options": options,
+        "plugins": plugins,
+        "unrecorded": ["image_lr_scale"],
+    }
+
+
+def _add_what_was_not_stored(state: dict[str, Any]) -> None:
     state["classes"]["origins"] = [[i, None] for i in range(len(state["classes"]["history"]))]
     state["backbone"]["built_as"], state["found_names"] = None, {}
     trained = state["clock"]["train_iterations"]
@@ -33,24 +94,12 @@ def _checkpoint_to_2(state: dict[str, Any]) -> None:
         **{"shapes": [[side, side]] if side else [], "bit_depth": 16},
         "exactly_split": state["classes"]["seen"].nonzero()[:, 0].tolist() if trained else [],
     }
-    for group in state["optimizer"]:
-        group["others"] = []
-    for name, saved in state["metrics"]["metrics"].items():
+
+
+def _split_metrics(metrics: dict[str, Any]) -> None:
+    for name, saved in metrics.items():
         if saved and "part" in saved:
             attributes = {"train_exp_id": saved["train_exp_id"]}
             if saved["part"] == "forward_transfer":
                 attributes["at_init"] = not saved["values"]["initial"]
-            parts = {saved["part"]: saved["values"]}
-            state["metrics"]["metrics"][name] = {"attributes": attributes, "parts": parts}
-    if any("correct_drift" in (settings[plugin] or ()) for plugin in settings["plugins"]):
-        state["weights"] = {_in_solved_head(k): v for k, v in state["weights"].items()}
-        state["frozen"] = [_in_solved_head(name) for name in state["frozen"]]
-        for group in state["optimizer"]:
-            group["state"] = [[_in_solved_head(name), own] for name, own in group["state"]]
-
-
-def _in_solved_head(name: str) -> str:
-    """Format 1 kept the statistics inside the trained head."""
-    if name.startswith("head.") and not name.startswith("head.statistics."):
-        return name.replace("head.", "head.trained.", 1)
-    return name
+            metrics[name] = {"attributes": attributes, "parts": {saved["part"]: saved["values"]}}

@@ -62,7 +62,7 @@ def projection(setup: Setup, method: str) -> dict[str, float]:
     skim(strategy, [first])
     plugin.seconds.clear()
     strategy.train(second, num_workers=setup.workers)
-    full_steps = strategy.default_epochs * _TASK_IMAGES / setup.batch_size
+    full_steps = strategy.options.train_epochs * _TASK_IMAGES / setup.batch_size
     total = full_steps * watch.seconds / setup.steps
     return {
         "steps": 100 * full_steps * plugin.seconds["steps"] / steps / total,

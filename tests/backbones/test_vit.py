@@ -12,7 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from avl_prompts.backbones import stack
-from avl_prompts.backbones.block import Prefix, run_block
+from avl_prompts.backbones.block import run_block
+from avl_prompts.backbones.edits import Edit, Prefix
 from avl_prompts.backbones.vit import FrozenViT
 
 VARIANTS = {
@@ -72,7 +73,7 @@ def test_prompt_tokens_equal_timm_on_the_longer_sequence(options):
     tokens = torch.cat([vit._pos_embed(vit.patch_embed(x)), prompts], dim=1)
     outputs = vit.norm(vit.blocks(vit.norm_pre(tokens)))
     pooled = vit.forward_head(outputs[:, :-4], pre_logits=True)
-    assert_close(frozen(frozen.embed(x), prompts), pooled, atol=1e-5, rtol=1e-5)
+    assert_close(frozen(frozen.embed(x), prompts=prompts), pooled, atol=1e-5, rtol=1e-5)
     mean = vit.fc_norm(outputs[:, -4:].mean(dim=1))
     assert_close(frozen.pool_prompts(frozen.embed(x), prompts), mean, atol=1e-5, rtol=1e-5)
 
@@ -82,8 +83,8 @@ def test_a_prefix_acts_like_tokens_with_those_keys_and_values():
     x, extra = torch.randn(3, 5, 32), torch.randn(3, 4, 32)
     _, keys, values = block.attn.qkv(block.norm1(extra)).view(3, 4, 3, 2, 16).permute(2, 0, 3, 1, 4)
     expected = block(torch.cat([x, extra], dim=1))[:, :5]
-    assert_close(run_block(block, x, Prefix(keys, values), slice(None)), expected)
-    assert_close(run_block(block, x, Prefix(keys, values), slice(1, 3)), expected[:, 1:3])
+    assert_close(run_block(block, x, Edit(Prefix(keys, values)), slice(None)), expected)
+    assert_close(run_block(block, x, Edit(Prefix(keys, values)), slice(1, 3)), expected[:, 1:3])
 
 
 def test_the_last_block_computes_only_the_class_token():
@@ -134,7 +135,7 @@ def test_a_batch_in_parts_has_the_whole_batchs_features_and_gradients(monkeypatc
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     for images in (5, 2):
         monkeypatch.setattr(stack, "_NUMBERS_PER_THREAD", images * (tokens.shape[1] + 2) * 32)
-        features = frozen(tokens, leaves[0], {0: Prefix(*shared), 2: Prefix(*own)})
+        features = frozen(tokens, {0: Edit(Prefix(*shared)), 2: Edit(Prefix(*own))}, leaves[0])
         outcomes.append([features, *torch.autograd.grad(features[:, 0].sum(), leaves)])
     assert sizes == [5, 2, 2, 1]
     assert_close(*outcomes)
@@ -146,7 +147,9 @@ def test_bf16_attention_and_its_gradient_agree_with_torchs_fused_kernel(rows):
     outcomes = []
     for dtype in (torch.float64, torch.bfloat16):
         own = prefix.clone().requires_grad_()
-        change = run_block(block.to(dtype), x.to(dtype), Prefix(*own), rows).float() - x[:, rows]
+        change = (
+            run_block(block.to(dtype), x.to(dtype), Edit(Prefix(*own)), rows).float() - x[:, rows]
+        )
         outcomes.append([change, *torch.autograd.grad(change.square().sum(), own)[0]])
     for exact, rounded in zip(*outcomes, strict=True):
         assert (rounded - exact).norm() < 0.03 * exact.norm()

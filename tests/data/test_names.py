@@ -24,7 +24,7 @@ from avl_prompts import (
     split_benchmark,
 )
 from avl_prompts.data.images import ImageData
-from avl_prompts.models.wording import class_words
+from avl_prompts.heads.class_words import class_words
 
 
 def named_colours():

@@ -14,7 +14,7 @@ from stored_cases import STORED
 from avl_prompts import SinglePrompt, load_images, load_model, split_benchmark
 from avl_prompts.cli import main
 from avl_prompts.data.decoding import inspect_file, read_file
-from avl_prompts.prediction import predict
+from avl_prompts.deploy.prediction import predict
 
 RGB = np.random.RandomState(0).randint(0, 256, (8, 8, 3)).astype(np.uint8)
 

@@ -6,15 +6,14 @@ from typing import get_args
 import pytest
 import timm
 import torch
-from helpers import colour_images, tiny_vit
+from helpers import PROMPT_NAMES, colour_images, tiny_vit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.transforms.functional import to_pil_image
 
 from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.cli import main
-from avl_prompts.experiments.groups import Loss
-from avl_prompts.experiments.methods import PromptMethod
-from avl_prompts.plugins.contrast import LOSSES
+from avl_prompts.config.plugins import Loss
+from avl_prompts.plugins.contrast.plugin import LOSSES
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def run(backbone_for, out):
     return run
 
 
-@pytest.mark.parametrize("method", get_args(PromptMethod))
+@pytest.mark.parametrize("method", PROMPT_NAMES)
 def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
     results = run(method)
     matrix = results["accuracy_matrix"]
@@ -98,13 +97,13 @@ def test_clip_settings_override_the_preset(run):
     options = ["--tasks", "2", "--overwrite", "--scenario", "task"]
     default = run("clip-pgp", *options, "--image-size", "32")["settings"]
     assert (default["projection"]["threshold"], default["optimizer"]) == (0.9, "SGD")
-    assert (default["prompts"]["context"], default["image_size"]) == ("a photo of a", 32)
+    assert (default["clip"]["context"], default["image_size"]) == ("a photo of a", 32)
     paper = run("clip", *options, "--clip.preset", "paper", "--clip.context", "3")["settings"]
     expected = {"context": 3, "image_prompt_start": "uniform", "first_task_lr": 0.001}
-    assert expected.items() <= paper["prompts"].items()
+    assert expected.items() <= paper["clip"].items()
     assert (paper["lr"], paper["min_crop_area"]) == (0.01, 0.8)
     zero_shot = run("zero-shot", *options, "--clip.context", "the digit")
-    assert zero_shot["settings"]["prompts"] == {"context": "the digit"}
+    assert zero_shot["settings"]["clip"] == {"context": "the digit"}
     assert (zero_shot["forgetting"], zero_shot["feature_drift"]) == (0, pytest.approx(0))
 
 
@@ -189,24 +188,21 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--epochs", "0"], "epochs must be"),
         (["--image-size", "20"], "multiple of the patch size"),
         (["--projection.threshold", "1.5"], "threshold must be in (0, 1]"),
-        (["--projection.threshold", "0.9"], "has no projection"),
-        (["--clip.context", "4"], "has no CLIP prompts"),
-        (["--contrast.weight", "1"], "has no contrast"),
+        (["--clip.context", "4"], "does not take --clip.context. It is for clip, clip-pgp"),
         (["--contrast.weight", "nan"], "weight must be a finite number"),
-        (["--prompts.top-k", "1"], "has no pool"),
-        (["--prompts.drift-limit", "0.1"], "has no drift limit"),
+        (["--prompts.top-k", "1"], "does not take --prompts.top-k. It is for l2p, l2p-pgp."),
         (["--prompts.drift-limit", "0"], "drift_limit must be"),
         (["--scenario", "online", "--prompts.drift-limit", "0.1"], "online has no tasks"),
-        (["--prompts.lenghts", "1"], "--prompts.lenghts"),
+        (["--prompts.lenghts", "1"], "Did you mean --prompts.lengths?"),
         (["--prompts.layers", "0", "1"], "one length each"),
-        (["--baseline.mem-size", "9"], "has no buffer"),
+        (["--baseline.mem-size", "9"], "does not take --baseline.mem-size"),
         (["--first-classes", "11"], "Cannot keep 11 of the 10 classes"),
         (["--validation", "--train-per-class", "999"], "no training image left"),
         (["--test-list", "list.txt"], "is for imagenet-r"),
         (["--epochs", "1.5"], "epochs must be a whole number"),
         (["--scenario", "online", "--epochs", "2"], "is a single pass"),
         (["--scenario", "online", "--consolidate-every", "2"], "nothing to consolidate"),
-        (["--recent-batches", "2"], "--recent-batches are for"),
+        (["--recent-batches", "2"], "--recent-batches is for"),
         (["--scenario", "task-free", "--batch-size", "100"], "does not fill an episode"),
         (["--scenario", "task-free", "--batch-size", "4"], "too few for 5 evaluations"),
     ],
@@ -237,7 +233,7 @@ def test_the_recorded_drift_limit_is_the_one_that_acted(run, out, options, limit
 def test_zero_shot_refuses_training_settings(run, capsys):
     with pytest.raises(SystemExit) as stop:
         run("zero-shot", "--lr", "0.1")
-    assert "no training to set (--lr)" in f"{stop.value.code} {capsys.readouterr().err}"
+    assert "does not take --lr" in f"{stop.value.code} {capsys.readouterr().err}"
 
 
 def test_one_evaluation_at_the_end_gives_the_same_accuracy(run):

@@ -1,19 +1,16 @@
 import json
 import shlex
 from pathlib import Path
-from typing import get_args
 
 import pytest
-import tyro
+from helpers import BASELINE_NAMES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
 from avl_prompts.cli import main
-from avl_prompts.experiments.building import prompt_settings, with_defaults
-from avl_prompts.experiments.comparison import CompareSettings, runs_of
-from avl_prompts.experiments.methods import BaselineMethod
+from avl_prompts.cli.arguments import parse
+from avl_prompts.experiments.comparison import runs_of
 from avl_prompts.experiments.presets import with_presets
-from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.reports.published import published
 
 
@@ -36,7 +33,7 @@ def results_in(folder):
 
 def test_all_baselines_share_the_stream_and_the_tags(compare, tmp_path, capsys):
     options = ["--baseline.mem-size", "100", "--class-order-seed", "3"]
-    compare("l2p-pgp", *get_args(BaselineMethod), [*options, "--projection.threshold", "0.7"])
+    compare("l2p-pgp", *BASELINE_NAMES, [*options, "--projection.threshold", "0.7"])
     runs = results_in(tmp_path)
     assert len(runs) == 10
     assert len({json.dumps(run["task_classes"]) for run in runs.values()}) == 1
@@ -80,11 +77,11 @@ def test_finished_runs_are_kept_and_a_failure_loses_no_other(compare, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["nave"], "a method must be one of"),
-        (["naive", ["--projection.threshold", "0.9"]], "no other method"),
+        (["nave"], "Did you mean naive?"),
+        (["naive", ["--projection.threshold", "0.9"]], "No other method"),
         (["naive --seed 4"], "of its own"),
         (["naive --lrr 4"], "--lrr"),
-        (["naive", "ewc", ["--scenario", "online"]], "ewc needs task boundaries"),
+        (["naive", "ewc", ["--scenario", "online"]], "EWC needs task boundaries"),
     ],
 )
 def test_bad_arguments_start_nothing(compare, tmp_path, capsys, arguments, message):
@@ -96,16 +93,15 @@ def test_bad_arguments_start_nothing(compare, tmp_path, capsys, arguments, messa
 
 def test_each_entry_gets_a_folder_of_its_own_inside_the_output():
     entries = ["clip --clip.context 'a/../b'", "clip --clip.context 'a-..-b'", "clip"]
-    runs = runs_of(CompareSettings(methods=tuple(entries), data="digits", out=Path("out")))
+    runs = runs_of(entries, [0], {"data": "digits", "out": Path("out")})
     assert len({run.out for run in runs}) == 3
     assert {run.out.parents[1] for run in runs} == {Path("out")}
-    assert runs[0].clip.context == "a/../b"
+    assert runs[0].options["clip.context"] == "a/../b"
 
 
 def resolved(command):
-    settings = tyro.cli(RunSettings, args=[*shlex.split(command), "--out", "out"])
-    settings = with_defaults(with_presets(settings), 200)
-    return settings, prompt_settings(settings)
+    settings = with_presets(parse(["run", *shlex.split(command), "--out", "out"]))
+    return settings, settings.method.options.of(settings.keywords())
 
 
 @pytest.mark.parametrize(
@@ -122,22 +118,28 @@ def resolved(command):
 )
 def test_each_dataset_has_the_papers_settings(command, expected, prompts):
     settings, found = resolved(command)
-    assert (settings.lr, settings.batch_size, settings.epochs, settings.tasks) == expected
-    assert prompts.items() <= found.items()
+    assert (found.lr, found.train_mb_size, found.train_epochs, settings.tasks or 10) == expected
+    assert prompts.items() <= found.values().items()
 
 
 def test_a_preset_gives_way_to_options_even_where_they_are_the_defaults():
     settings, _ = resolved("l2p-pgp --data cub200 --preset paper-sam")
     assert (settings.backbone, settings.test_crop) == ("vit_base_patch16_224.sam_in1k", 0.875)
-    assert (settings.projection.space, settings.projection.project_step) == ("summed", False)
+    assert settings.keywords("projection") == {
+        "space": "summed",
+        "protect_values": False,
+        "project_step": False,
+    }
     options = "--preset paper --test-crop 1 --projection.project-step True"
     settings, _ = resolved(f"l2p-pgp --data cub200 {options}")
-    assert (settings.test_crop, settings.projection.project_step) == (1, True)
-    assert not resolved("best --data cub200 --preset paper")[0].projects
+    assert (settings.test_crop, settings.options["projection.project_step"]) == (1, True)
+    assert resolved("best --data cub200 --preset paper")[0].plugins == ["statistics"]
 
 
 def test_every_published_figure_has_a_command_on_its_own_protocol():
     for cell in {(c.method, c.options, c.scenario, c.preset): c for c in published()}.values():
         stream = f"--data {cell.data} --scenario {cell.scenario} --tasks {cell.tasks}"
         settings, _ = resolved(f"{cell.method} {cell.options} {stream} --preset {cell.preset}")
-        assert cell.shares_protocol(vars(settings) | {"image_size": 224})
+        assert cell.shares_protocol(
+            vars(settings) | {"image_size": 224, "method": settings.method.name}
+        )

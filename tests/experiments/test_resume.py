@@ -6,6 +6,7 @@ from typing import get_args
 
 import pytest
 import torch
+from avl_prompts.experiments.methods import PromptMethod
 from processes import command_until, run_processes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -13,7 +14,6 @@ from torch.testing import assert_close
 from avl_prompts.cli import main
 from avl_prompts.experiments.board import Board
 from avl_prompts.experiments.folder import OutputFolder
-from avl_prompts.experiments.methods import PromptMethod
 from avl_prompts.storage.checkpoint import read_checkpoint
 from avl_prompts.storage.files import sole_writer
 

@@ -52,7 +52,7 @@ def test_dualprompt_routes_each_image_among_the_experts_in_use():
         for parameter in expert.prompt.parameters():
             parameter.data.normal_()
     tokens = model.backbone.embed(x)
-    under = [model.backbone(tokens, None, model.general() | e.prompt()) for e in model.experts[:2]]
+    under = [model.backbone(tokens, model.general() | e.prompt()) for e in model.experts[:2]]
     nearest = F.cosine_similarity(vit(x)[2:], vit(x)[:2]).argmax()
     assert_close(model.features(x), torch.stack([under[0][0], under[1][1], under[nearest][2]]))
 

@@ -32,7 +32,7 @@ from avl_prompts import (
     SinglePrompt,
     baselines,
 )
-from avl_prompts.models.statistics import ClassStatistics
+from avl_prompts.heads.statistics import ClassStatistics
 
 
 @pytest.mark.parametrize("order", [*permutations(range(3)), (0, 1, 0, 2, 1, 2)])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from avl_prompts.plugins.subspace import Subspace, gram_matrix, stacked, summed
+from avl_prompts.plugins.projection.basis import Subspace, gram_matrix, stacked, summed
 
 
 def random_rows(rng, count, dim):

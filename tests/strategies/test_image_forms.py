@@ -37,8 +37,8 @@ from avl_prompts import (
     load_model,
     split_benchmark,
 )
+from avl_prompts.deploy.prediction import predict
 from avl_prompts.evaluation.drift import collect_features
-from avl_prompts.prediction import predict
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 CIFAR = T.Normalize((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762))

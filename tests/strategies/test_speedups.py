@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from avl_prompts import L2P, DualPrompt
 from avl_prompts.backbones import stack
-from avl_prompts.strategies.queries import QueryCache
+from avl_prompts.training.queries import QueryCache
 
 
 def evaluated(strategy, stream):

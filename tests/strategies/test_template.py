@@ -83,7 +83,7 @@ def test_task_incremental_dualprompt_uses_the_tasks_own_expert():
     model.experts[0].key.data = model.experts[1].key.data  # Routing by key would pick expert 0.
     strategy.eval(benchmark.test_stream[0])
     tokens = model.backbone.embed(images_of(benchmark.test_stream[0]))
-    features = model.backbone(tokens, prefixes=model.general() | model.experts[1].prompt())
+    features = model.backbone(tokens, model.general() | model.experts[1].prompt())
     assert_close(outputs[0][:, :2], model.head(features)[:, :2])
 
 

@@ -1,0 +1,71 @@
+"""The `avl-prompts` command: its errors and its exit."""
+
+import os
+import shlex
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from avl_prompts.cli import commands
+from avl_prompts.cli.arguments import Predict, Report, parse
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    args = list(sys.argv[1:] if args is None else args)
+    try:
+        with _sigterm_interrupts():
+            _dispatch(args)
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"avl-prompts: error: {error}")
+    except KeyboardInterrupt as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"avl-prompts: interrupted{_how_to_resume(args)}", file=sys.stderr)
+        sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+
+
+def _dispatch(args: list[str]) -> None:
+    # Avalanche warns of a solver that only its GEM needs.
+    warnings.filterwarnings("ignore", "no QP solver found")
+    match arguments := parse(args):  # Each command then loads only the libraries that it needs.
+        case Report():
+            commands.report(arguments)
+        case Predict():
+            commands.predict(arguments)
+        case list():
+            import_module("avl_prompts.api").show_comparison(arguments)
+        case _:
+            import_module("avl_prompts.api").show_run(arguments)
+
+
+def _how_to_resume(args: list[str]) -> str:
+    if args[:1] not in (["run"], ["compare"]):
+        return ""
+    program = ["avl-prompts"]
+    if processes := os.environ.get("LOCAL_WORLD_SIZE"):
+        program = ["torchrun", "--nproc-per-node", processes, "-m", "avl_prompts"]
+    command = shlex.join([*program, *args, *(() if "--resume" in args else ["--resume"])])
+    one_machine = processes is None or processes == os.environ["WORLD_SIZE"]
+    note = "" if one_machine else ", with torchrun's options for the machines as before"
+    return f". To resume{note}:\n{command}"
+
+
+@contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """Schedulers pre-empt a job with SIGTERM, which then ends a run as Ctrl-C does."""
+
+    def interrupt(*_: Any) -> None:
+        raise _Terminated
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,230 @@
+"""The options of the prompt methods. The defaults are the papers' for CIFAR-100."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, Self
+
+from avl_prompts.checks import check_counts, check_non_negative, check_positive
+from avl_prompts.config.options import option
+from avl_prompts.config.training import Presets, PromptOptions
+
+DEFAULT_CLIP = "ViT-B-16-quickgelu/openai"
+Schedule = Literal["cosine", "constant"]
+_IMAGENET_R = {"epochs": 50, "contrast.weight": 1.0, "contrast.previous_weight": 1.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class L2POptions(PromptOptions):
+    PRESETS: ClassVar[Presets] = {
+        "imagenet-r": _IMAGENET_R
+        | {"lr": 0.0003125, "prompts.top_k": 1, "prompts.prompt_length": 30}
+    }
+
+    pool_size: int = option(10, check=check_counts, grows=True)
+    """The prompts in the pool."""
+    top_k: int = option(5, check=check_counts)
+    """How many of them an image picks."""
+    prompt_length: int = option(5, check=check_counts)
+    """The tokens of each prompt."""
+    key_loss_weight: float = option(0.1, check=check_non_negative)
+    """The weight of the loss that pulls keys towards queries."""
+    diversify: bool = False
+    """Steer training away from the prompts that earlier tasks used most."""
+    lr: float = 0.001875
+    train_mb_size: int = 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_k > self.pool_size:
+            raise ValueError(f"top_k ({self.top_k}) cannot exceed pool_size ({self.pool_size})")
+
+    @property
+    def needs_boundaries(self) -> str | None:
+        return "L2P with diversify=True" if self.diversify else self.NEEDS_BOUNDARIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class DualPromptOptions(PromptOptions):
+    NEEDS_BOUNDARIES = "DualPrompt"
+    PRESETS: ClassVar[Presets] = {
+        "paper": {"prompts.keys": "learned"},
+        "cub200": {"epochs": 10},
+        "imagenet-r": _IMAGENET_R | {"lr": 0.00046875, "prompts.expert_length": 20},
+    }
+
+    general_layers: tuple[int, ...] = (0, 1)
+    """The layers of the general prefix."""
+    general_length: int = option(5, check=check_counts)
+    """The length of the general prefix."""
+    expert_layers: tuple[int, ...] = (2, 3, 4)
+    """The layers of the experts."""
+    expert_length: int = option(5, check=check_counts)
+    """The length of each expert's prefix."""
+    num_experts: int = option(10, kind="indirect", check=check_counts)
+    """The experts that are made at the start. More are added as they are needed."""
+    keys: Literal["solved", "learned"] | None = option(None, first_default="learned")
+    """Set each expert's key to the key loss's optimum, or train it as the paper does. Keys are
+    solved unless one of the next two options is given."""
+    key_loss_weight: float | None = option(None, check=check_non_negative)
+    """The weight of the loss for learned keys, which is 1 unless it is given."""
+    key_images: int | None = option(None, check=check_counts)
+    """Train a learned key on only so many images of each minibatch, which is faster."""
+    train_epochs: int = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if shared := sorted(set(self.general_layers) & set(self.expert_layers)):
+            raise ValueError(f"Layers {shared} are in both general_layers and expert_layers")
+        tunes_loss = self.key_loss_weight is not None or self.key_images is not None
+        if self.keys == "solved" and tunes_loss:
+            raise ValueError("Solved keys have no loss: leave out key_loss_weight and key_images")
+        self._set(keys=self.keys or ("learned" if tunes_loss else "solved"))
+        if self.keys == "learned" and self.key_loss_weight is None:
+            self._set(key_loss_weight=1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SinglePromptOptions(PromptOptions):
+    PRESETS: ClassVar[Presets] = {
+        "small": {"lr": 0.005},
+        "cub200": {"epochs": 10},
+        "imagenet-r": _IMAGENET_R | {"lr": 0.00046875},
+    }
+
+    layers: tuple[int, ...] | None = (0, 1, 2, 3, 4)
+    """The layers that get a prefix. None is all of the backbone's."""
+    lengths: int | tuple[int, ...] = (5, 5, 20, 20, 20)
+    """The prefix's length in each layer, or one length for all."""
+    temperature: float = option(1.0, check=check_positive)
+    """In training, the logits are divided by it."""
+    schedule: Schedule = option("constant", kind="indirect")
+    """The learning rate within each task. On an online stream it is constant."""
+    first_task_only: bool = option(False, notable=True)
+    """Freeze the prefix after the first task."""
+    train_epochs: int = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layers is not None:
+            self.by_layer(0)
+
+    @property
+    def needs_boundaries(self) -> str | None:
+        return "first_task_only=True" if self.first_task_only else self.NEEDS_BOUNDARIES
+
+    def by_layer(self, depth: int) -> dict[int, int]:
+        """The length in each layer that gets a prefix, for a backbone of `depth` layers."""
+        layers = range(depth) if self.layers is None else self.layers
+        lengths: Any = self.lengths
+        if not hasattr(lengths, "__len__"):
+            lengths = [lengths] * len(layers)
+        if not len(set(layers)) == len(layers) == len(lengths):
+            raise ValueError(
+                f"layers must be distinct and have one length each, got layers={layers} and "
+                f"lengths={lengths}"
+            )
+        return dict(zip(layers, lengths, strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestPromptOptions(SinglePromptOptions):
+    PLUGINS: ClassVar[Mapping[str, str]] = {"statistics": "class_statistics"}
+    PRESETS: ClassVar[Presets] = {"small": {"min_crop_area": 0.6}}
+
+    class_statistics: bool = option(True, kind="indirect", flag=None)
+    """Add a default `ClassStatisticsPlugin`, unless `plugins` holds one."""
+    drift_limit: float | Literal["off"] | None = 0.05
+    layers: tuple[int, ...] | None = None
+    lengths: int | tuple[int, ...] = 10
+    temperature: float = 2.0
+    lr: float = 0.02
+    train_epochs: int = 5
+    min_crop_area: float = 0.6
+    flip: bool = option(False, first_default=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CLIPOptions(PromptOptions):
+    GROUP = "clip"
+    BACKBONE = DEFAULT_CLIP
+    NEEDS_BOUNDARIES = "CLIPPrompt"
+    TAKES_CLASS_NAMES = True
+    PRESETS: ClassVar[Presets] = {
+        "always": {"projection.threshold": 0.9},
+        "paper": {"backbone": DEFAULT_CLIP, "clip.preset": "paper"},
+        "small": {"backbone": "ViT-B-32-quickgelu/openai"},
+    }
+    PAPER: ClassVar[Mapping[str, Any]] = MappingProxyType(
+        {
+            "context": 16,
+            "image_prompt_start": "uniform",
+            "lr": 0.01,
+            "first_task_lr": 0.001,
+            "image_lr_scale": 1.0,
+            "min_crop_area": 0.05,
+            "weight_decay": 2e-4,
+            "first_task_weight_decay": 5e-4,
+            "max_grad_norm": None,
+        }
+    )
+
+    preset: Literal["default", "paper"] = option("default", kind="indirect")
+    """What unset options stand for. paper is random prompts, and its rates, decay and crops."""
+    context: int | str = "a photo of a"
+    """The phrase before each class name to start from, or a number of random tokens."""
+    context_per: Literal["class", "task"] = "class"
+    """Whether each class has its own context, or each task's classes share one."""
+    image_prompt_length: int = 5
+    """The tokens of the image prompt. 0 leaves the image tower unprompted."""
+    image_prompt_start: Literal["blank", "uniform"] = "blank"
+    """Grey patches, which hardly change an image's features, or the paper's values in [-1, 1]."""
+    image_lr_scale: float = option(200.0, check=check_positive)
+    """The image prompt's learning rate, as a multiple of the context's. Patch tokens are much
+    larger than word tokens, and at one rate the prompt hardly moves."""
+    first_task_lr: float | None = option(None, kind="indirect", check=check_positive)
+    """The first task's learning rate, if it differs."""
+    schedule: Schedule = option("cosine", kind="indirect")
+    """The learning rate within each task."""
+    weight_decay: float | None = option(None, kind="training", check=check_non_negative)
+    """None is the optimizer's own, which for SGD is 0."""
+    first_task_weight_decay: float | None = option(None, kind="training", check=check_non_negative)
+    """The first task's weight decay, if it differs."""
+    lr: float = 0.005
+    train_mb_size: int = 32
+    min_crop_area: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_counts(image_prompt_length=self.image_prompt_length or None)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        return super().of({**cls.PAPER, **given} if given.get("preset") == "paper" else given)
+
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+        """In release 0.1.0, `PAPER` had no weight decay and left clipping on."""
+        now, decays = cls.of(given).values(), ("weight_decay", "first_task_weight_decay")
+        if not all(now[name] == cls.PAPER[name] and saved.get(name, 0) is None for name in decays):
+            return super().inherited(given, saved)
+        clipping = now["max_grad_norm"] or saved.get("max_grad_norm")
+        return super().inherited(given, saved) | dict.fromkeys(decays) | {"max_grad_norm": clipping}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZeroShotOptions(CLIPOptions):
+    TAKES_STEPS = False
+
+    image_prompt_length: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.context, str) or self.image_prompt_length:
+            raise ValueError("zero-shot takes only a phrase as its context, and no image prompt")
+
+    @classmethod
+    def flags(cls) -> dict[str, str]:
+        training = {"lr", "epochs", "batch_size", "min_crop_area", "flip"}
+        training |= {flag for flag in CLIPOptions.flags() if "." in flag} - {"clip.context"}
+        return {flag: name for flag, name in super().flags().items() if flag not in training}

@@ -1,0 +1,159 @@
+"""The base of every options dataclass, and what a field can say about itself."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from inspect import get_annotations
+from numbers import Integral, Real
+from types import NoneType
+from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin, get_type_hints
+
+from avl_prompts.checks import check_choice
+
+Kind = Literal["model", "training", "indirect", "incidental"]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that is known of one option.
+
+    Attributes:
+        kind: How a checkpoint treats a change. It refuses one to a "model" option, and takes one
+            to a "training" option that `load` is told of. It does not compare an "indirect"
+            option, which acts through a plugin or another option, or an "incidental" one, which
+            changes no result.
+        check: Called with the option as a keyword, as in `check(rank=4)`, unless it is None.
+        grows: The option may be larger than in a checkpoint.
+        absent: What a stored file that lacks the option meant. By default that is its default.
+        first_default: The default of release 0.1.0, where it differs. A run of that release goes
+            on with it, and `load` takes the checkpoint's value unless the user has set one.
+        flag: Its dotted name on the command line and in `results.json`, or None if it has none.
+        notable: A report names the option beside the method whenever it is not at its default.
+    """
+
+    type: Any
+    default: Any
+    flag: str | None
+    kind: Kind = "model"
+    check: Callable[..., None] | None = None
+    grows: bool = False
+    absent: Any = ...
+    first_default: Any = ...
+    notable: bool = False
+
+
+def option(default: Any, **spec: Any) -> Any:
+    """A field with any of `Spec`'s attributes. A subclass that repeats the field keeps them."""
+    return field(default=default, metadata=spec)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Options hold numbers, strings, None and sequences of these, so that they can be stored."""
+
+    GROUP: ClassVar[str] = ""
+    """What the flags of its fields begin with."""
+
+    def __post_init__(self) -> None:
+        for name, spec in self.specs().items():
+            value = getattr(self, name)
+            _check_literal(name, value, spec.type)
+            if spec.check is not None and value is not None:
+                spec.check(**{name: value})
+            if spec.kind != "incidental" and not is_plain(value):
+                raise TypeError(
+                    f"The option {name} must be a number, a string, None or a sequence of these, "
+                    f"so that a checkpoint can hold it. Got {value!r}."
+                )
+
+    @classmethod
+    def specs(cls) -> dict[str, Spec]:
+        return _specs(cls)  # type: ignore[arg-type]
+
+    @classmethod
+    def flags(cls) -> dict[str, str]:
+        """The field behind each flag."""
+        return {spec.flag: name for name, spec in cls.specs().items() if spec.flag}
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """From the keywords that a user has set."""
+        for name in given.keys() - cls.specs().keys():
+            raise TypeError(f"Unknown keyword {name!r}.{nearest(name, [*cls.specs()])}")
+        return cls(**given)
+
+    @classmethod
+    def absent(cls) -> dict[str, Any]:
+        """What each option was in a file that was stored before the option existed."""
+        specs = cls.specs().items()
+        return cls().values() | {k: spec.absent for k, spec in specs if spec.absent is not ...}
+
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that a checkpoint's options `saved` impose on a user who has set `given`."""
+        changed = [name for name, spec in cls.specs().items() if spec.first_default is not ...]
+        return {name: saved[name] for name in changed if name in saved and name not in given}
+
+    def values(self) -> dict[str, Any]:
+        """All but the incidental options, as JSON would give them back."""
+        specs = self.specs().items()
+        return {k: _stored(getattr(self, k)) for k, spec in specs if spec.kind != "incidental"}
+
+    def by_flag(self) -> dict[str, Any]:
+        values = self.values()
+        return {flag: values[name] for flag, name in self.flags().items() if name in values}
+
+    def _set(self, **values: Any) -> None:
+        """For `__post_init__`, to settle an option that follows from others."""
+        vars(self).update(values)
+
+
+def is_plain(value: Any) -> bool:
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, str | Real)
+
+
+def nearest(name: str, known: Sequence[str]) -> str:
+    """A sentence to follow an error about a name, if a known one is close to it."""
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+
+
+def _check_literal(name: str, value: Any, kind: Any) -> None:
+    """For `Literal[...]` and `Literal[...] | None`."""
+    parts = get_args(kind) if get_origin(kind) is Union else (kind,)
+    if all(get_origin(part) is Literal or part is NoneType for part in parts):
+        choices = [c for part in parts for c in get_args(part) or [None]]
+        check_choice(name, value, choices)
+
+
+def _stored(value: Any) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Real):  # NumPy's too.
+        return int(value) if isinstance(value, Integral) else float(value)
+    return [_stored(item) for item in value]
+
+
+@cache
+def _specs(cls: type[Options]) -> dict[str, Spec]:
+    types, specs = get_type_hints(cls), {}
+    for base in cls.__mro__:
+        if get_annotations(base) and "__dataclass_fields__" not in vars(base):
+            raise TypeError(f"{base.__name__} needs the decorator @dataclass(frozen=True)")
+        for name in {own.name for own in fields(cls)} & vars(base).keys() - {
+            *get_annotations(base)
+        }:
+            raise TypeError(f"{base.__name__}.{name} needs a type, as in `{name}: float = ...`")
+    for own in fields(cls):
+        said: dict[str, Any] = {"flag": f"{cls.GROUP}.{own.name}"}
+        for base in reversed(cls.__mro__):
+            if declared := vars(base).get("__dataclass_fields__", {}).get(own.name):
+                said |= declared.metadata
+        default = own.default if own.default_factory is MISSING else own.default_factory()
+        if default is MISSING:
+            raise TypeError(f"The option {own.name} of {cls.__name__} needs a default")
+        specs[own.name] = Spec(types[own.name], default, **said)
+        check_choice("kind", specs[own.name].kind, get_args(Kind))
+    return specs

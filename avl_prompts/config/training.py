@@ -1,0 +1,94 @@
+"""The options that every strategy has, and those that every prompt method has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from avl_prompts.checks import check_counts, check_fractions, check_non_negative, check_positive
+from avl_prompts.config.options import Options, option
+
+DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
+Precision = Literal["auto", "fp32", "bf16"]
+Presets = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(Options):
+    """A method's options derive from this, and repeat the fields whose defaults they change."""
+
+    BACKBONE: ClassVar[str] = DEFAULT_BACKBONE
+    PLUGINS: ClassVar[Mapping[str, str]] = {}
+    """The plugins that the strategy adds by itself, each with the option that switches it."""
+    PRESETS: ClassVar[Presets] = {}
+    """By the name of a preset or of a dataset: the flags that it sets for this method."""
+    NEEDS_BOUNDARIES: ClassVar[str | None] = None
+    TAKES_CLASS_NAMES: ClassVar[bool] = False
+    """Whether the strategy is built from `class_names`, in place of `num_classes`."""
+    TAKES_STEPS: ClassVar[bool] = True
+    TAKES_WHOLE_STREAM: ClassVar[bool] = False
+
+    lr: float = option(0.0028125, kind="training", flag="lr", check=check_positive)
+    train_mb_size: int = option(24, kind="training", flag="batch_size", check=check_counts)
+    """Under torchrun, the size of the minibatch that the processes share."""
+    train_epochs: int = option(5, kind="training", flag="epochs", check=check_counts)
+    """Unless it is set, an online stream gets one pass."""
+    image_size: int | None = option(None, flag="image_size", check=check_counts)
+    """The side that images are resized to. None is the backbone's own."""
+    precision: Precision = option("auto", kind="training", flag="precision")
+    """The format of the backbone. "auto" is bf16 where the hardware has it."""
+    scenario: Literal["class", "task"] = option("class", flag=None)
+    """With "class" all classes seen so far compete, and with "task" those of an image's task."""
+    min_crop_area: float = option(
+        0.05, kind="indirect", flag="min_crop_area", check=check_fractions
+    )
+    """The smallest share of an image that a training crop covers, unless `augment` is given."""
+    flip: bool = option(True, kind="indirect", flag="flip")
+    """Flip training images at random, unless `augment` is given."""
+    test_crop: float = option(1.0, kind="training", flag="test_crop", check=check_fractions)
+    """The central fraction of each side that unaugmented images keep."""
+    max_grad_norm: float | None = option(1.0, kind="training", flag=None, check=check_positive)
+    """The gradient's norm is clipped to this. None turns clipping off."""
+    float_images: Any = option("auto", kind="incidental", flag=None)
+    """What a dataset's floats are: "pixels" in [0, 1], "prepared" for the backbone, or the
+    `Normalize` that they went through. "auto" finds out."""
+    check_class_names: bool = option(True, kind="incidental", flag=None)
+    """Refuse a dataset that gives a known label to a class of another name."""
+    eval_mb_size: int | None = option(128, kind="incidental", flag=None, check=check_counts)
+    device: Any = option("auto", kind="incidental", flag="device")
+    """A device or its name. "auto" is CUDA where there is one."""
+
+    @property
+    def needs_boundaries(self) -> str | None:
+        """What keeps the method from learning on online streams, named as a user would know it."""
+        return self.NEEDS_BOUNDARIES
+
+
+def _check_limit(drift_limit: Any) -> None:
+    check_positive(drift_limit=None if drift_limit == "off" else drift_limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(TrainingOptions):
+    """The base of a prompt method's options.
+
+    A new field becomes a keyword of the strategy, the flag `--prompts.NAME`, and an entry of
+    checkpoints and of `results.json`. The string below it is its help.
+    """
+
+    GROUP = "prompts"
+
+    drift_limit: float | Literal["off"] | None = option(
+        None, kind="indirect", flag="prompts.drift_limit", check=_check_limit, notable=True
+    )
+    """How far each task after the first may move the features, as a share of their variance."""
+    recent_batches: int = option(1, kind="training", flag="recent_batches", check=check_counts)
+    """On an online stream, the loss covers the classes of so many minibatches."""
+    compile: bool = option(False, kind="incidental", flag="compile")
+    """Run full minibatches through `torch.compile`, and on CUDA as CUDA graphs."""
+    query_cache_mb: float = option(256, kind="incidental", flag=None, check=check_non_negative)
+    """The memory for test images' queries, which are then computed once. 0 turns this off."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.drift_limit == "off":
+            self._set(drift_limit=None)

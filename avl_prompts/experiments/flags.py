@@ -1,0 +1,85 @@
+"""From a method and flags by name to a run's checked settings. Light to import."""
+
+from collections.abc import Mapping
+from dataclasses import fields, make_dataclass
+from typing import Annotated, Any
+
+import tyro
+
+from avl_prompts.config.options import nearest
+from avl_prompts.config.registry import METHODS, PLUGINS, Method
+from avl_prompts.config.training import PromptOptions
+from avl_prompts.experiments.presets import with_presets
+from avl_prompts.experiments.settings import RunSettings, Settings
+
+_GENERAL = ["seed", *(field.name for field in fields(Settings))]
+
+
+class Words(tuple[str, ...]):
+    """A flag's value as it was typed. Its type depends on the method."""
+
+
+def as_typed(flag: str) -> str:
+    return "--" + flag.replace("_", "-")
+
+
+def settings_for(method: Method, flags: Mapping[str, Any]) -> RunSettings:
+    """`flags` are by dotted name, such as "lr" and "prompts.top_k"."""
+    for flag in flags:
+        if reason := why_refused(method, flag):
+            raise ValueError(reason)
+    values = {flag: _parsed(method, flag, value) for flag, value in flags.items()}
+    general = {flag: values.pop(flag) for flag in flags if "." not in flag}
+    settings = RunSettings(method=method, options=values, **general)
+    _check(settings, with_presets(settings))
+    return settings
+
+
+def why_refused(method: Method, flag: str) -> str | None:
+    """Why the method does not take the flag, if it does not."""
+    if _takes(method, flag):
+        return None
+    refusal = f"The method {method.name} does not take {as_typed(flag)}."
+    if takers := [name for name, other in METHODS.items() if _takes(other, flag)]:
+        return f"{refusal} It is for {', '.join(takers)}."
+    return refusal + nearest(as_typed(flag), [*map(as_typed, [*_GENERAL, *method.specs()])])
+
+
+def _takes(method: Method, flag: str) -> bool:
+    if flag in ("analyses", "consolidate_every"):
+        return not method.is_baseline
+    return flag in method.specs() or (flag in _GENERAL and flag not in PromptOptions.flags())
+
+
+def _parsed(method: Method, flag: str, value: Any) -> Any:
+    if not isinstance(value, Words):
+        return value
+    kind = Annotated[method.specs()[flag].type, tyro.conf.arg(name=as_typed(flag)[2:])]  # type: ignore[valid-type]
+    holder, config = make_dataclass("Flag", [("value", kind)]), [tyro.conf.FlagConversionOff]
+    return tyro.cli(holder, prog=method.name, args=[as_typed(flag), *value], config=config).value
+
+
+def _check(given: RunSettings, settings: RunSettings) -> None:
+    """All that can be refused before anything is loaded. `settings` have had their presets."""
+    method, stream, flags = settings.method, settings.stream, given.flags()
+    plugins = {name: PLUGINS[name][0].of(settings.keywords(name)) for name in settings.plugins}
+    if given.consolidate_every and not any(
+        hasattr(p, "consolidate_every") for p in plugins.values()
+    ):
+        raise ValueError(f"The method {method.name} has nothing to consolidate")
+    for flag in flags if stream.has_boundaries else ():
+        if flag.endswith(("consolidate_every", "recent_batches")):
+            raise ValueError(f"{as_typed(flag)} is for online and task-free runs")
+    if not stream.has_boundaries and flags.get("prompts.drift_limit") not in (None, "off"):
+        raise ValueError(f"--scenario {settings.scenario} has no tasks for --prompts.drift-limit")
+    if not method.is_ours:  # Its constructor may set more, so it is checked once it is built.
+        return
+    options = method.options.of(settings.keywords())
+    if getattr(options, "image_prompt_length", 1) == 0 and plugins.keys() - {"statistics"}:
+        raise ValueError("Projection and the contrast act on the image prompt, which is empty")
+    if options.needs_boundaries and not (stream.has_boundaries or options.TAKES_WHOLE_STREAM):
+        raise ValueError(
+            f"{options.needs_boundaries} needs task boundaries, which --scenario "
+            f"{settings.scenario} does not give. For a single pass, use --scenario class "
+            "--epochs 1."
+        )

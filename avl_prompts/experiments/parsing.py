@@ -1,0 +1,58 @@
+"""Read words as they are typed on the command line. Light to import."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from avl_prompts.config.registry import names_a_method
+from avl_prompts.experiments.flags import Words
+from avl_prompts.experiments.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EntrySettings(Settings):
+    data: str = ""
+    out: Path = Path()
+    seed: int | None = None
+
+
+def split_dotted(words: Sequence[str]) -> tuple[list[str], dict[str, Words]]:
+    """Take out flags such as `--prompts.layers 0 1`, which only a method can give a type."""
+    others: list[str] = []
+    dotted: dict[str, list[str]] = {}
+    values = None
+    for word in words:
+        name, has_value, value = word.partition("=")
+        if name.startswith("--") and "." in name:
+            values = dotted[name[2:].replace("-", "_")] = [value] if has_value else []
+        elif values is None or word.startswith(("--", "-h")) or (values and is_entry(word)):
+            values = None
+            others.append(word)
+        else:
+            values.append(word)
+    return others, {flag: Words(values) for flag, values in dotted.items()}
+
+
+def is_entry(word: str) -> bool:
+    return names_a_method(split_entry(word)[0])
+
+
+def split_entry(entry: str) -> tuple[str, list[str]]:
+    """A method and its own words. A path in the method may hold spaces and backslashes."""
+    method, *own = entry.strip().split(" --", 1)
+    return method.strip(), shlex.split(f"--{own[0]}") if own else []
+
+
+def entry_flags(method: str, words: Sequence[str], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags in an entry's own words, where they differ from the comparison's `shared`."""
+    general, dotted = split_dotted(words)
+    if not general:
+        return dict(dotted)
+    default = _EntrySettings(**{k: v for k, v in shared.items() if "." not in k})
+    parsed = tyro.cli(_EntrySettings, prog=method, args=general, default=default)
+    own = {field.name: getattr(parsed, field.name) for field in fields(parsed)}
+    return {name: value for name, value in own.items() if value != getattr(default, name)} | dotted

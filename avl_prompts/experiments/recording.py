@@ -1,0 +1,136 @@
+"""Take a prepared run through its plan, with a checkpoint after every piece of it."""
+
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avl_prompts import distributed
+from avl_prompts.evaluation.accuracy import PaperMetrics
+from avl_prompts.evaluation.drift import collect_features, feature_drift
+from avl_prompts.experiments.board import Board
+from avl_prompts.experiments.display import ProgressLogger
+from avl_prompts.experiments.preparing import Prepared
+from avl_prompts.experiments.results import Results
+from avl_prompts.experiments.scenarios import Phase
+from avl_prompts.models.probing import evaluating
+from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.view import ImageSet, StrategyView
+
+_TIMED_IMAGES = 256
+
+
+@dataclass
+class Record:
+    """What a run has done and measured so far. It goes into each checkpoint."""
+
+    pieces: int = 0
+    """Of the current phase, how many have been trained."""
+    matrix: list[list[float | None]] = field(default_factory=list)
+    accuracies: list[float] = field(default_factory=list)
+    forgetting: list[float | None] = field(default_factory=list)
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    first_features: Tensor | None = None
+
+
+def train_through(
+    run: Prepared,
+    record: Record,
+    bar: ProgressLogger,
+    board: Board | None,
+    save: Callable[[], None],
+) -> None:
+    phases, workers = run.phases, run.settings.workers
+    for index in range(len(record.matrix), len(phases)):
+        phase = phases[index]
+        name = f"{run.settings.stream.phase_name} {phase.tasks}/{run.settings.tasks}"
+        bar.begin(name.capitalize(), phase.steps, record.pieces / len(phase.pieces))
+        for piece in phase.pieces[record.pieces :]:
+            start = time.perf_counter()
+            run.strategy.train(piece, num_workers=workers)
+            record.train_seconds += time.perf_counter() - start
+            record.pieces += 1
+            save()
+        _evaluate(run, phase, record)
+        if index == 0 and len(phases) > 1:
+            record.first_features = collect_features(run.strategy, run.test_stream[0])
+        record.pieces = 0
+        if board is not None:
+            board.compare(phase.tasks, record.accuracies[-1], record.forgetting[-1])
+        save()
+        bar.progress.console.print(f"After {name}: average accuracy {record.accuracies[-1]:.2f}")
+
+
+def results_of(run: Prepared, record: Record) -> Results:
+    strategy, drift = run.strategy, None
+    if record.first_features is not None:
+        last = collect_features(strategy, run.test_stream[0])
+        drift = feature_drift(record.first_features, last)
+    return Results(
+        average_accuracy=record.accuracies[-1],
+        forgetting=record.forgetting[-1],
+        feature_drift=drift,
+        accuracy_matrix=record.matrix,
+        accuracy_curve=record.accuracies,
+        forgetting_curve=record.forgetting,
+        classes=run.data.class_names,
+        task_classes=[sorted(e.classes_in_this_experience) for e in run.test_stream],
+        trainable_parameters=_trainable_parameters(run),
+        train_seconds=record.train_seconds,
+        eval_seconds=record.eval_seconds,
+        inference_ms_per_image=_inference_ms(strategy, run.test_stream[0]),
+        hardware=_hardware(strategy.device),
+        settings=run.resolved,
+    )
+
+
+def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
+    start = time.perf_counter()
+    metrics = run.strategy.eval(phase.test, num_workers=run.settings.workers)
+    record.eval_seconds += time.perf_counter() - start
+    paper = next(m for m in run.strategy.evaluator.metrics if isinstance(m, PaperMetrics))
+    accuracies = paper.accuracies("test")
+    average = metrics["Average_Accuracy/eval_phase/test_stream"]
+    if not run.settings.stream.has_tasks:  # Joint training too is scored by image there.
+        sizes = [len(experience.dataset) for experience in phase.test]
+        average = sum(size * accuracies[i] for i, size in enumerate(sizes)) / sum(sizes)
+    record.matrix.append([_percent(accuracies.get(i)) for i in range(len(run.test_stream))])
+    record.accuracies.append(100 * average)
+    record.forgetting.append(_percent(metrics.get("Average_Forgetting/eval_phase/test_stream")))
+
+
+def _trainable_parameters(run: Prepared) -> int:
+    model = run.strategy.model
+    if not isinstance(model, PromptModel):
+        return sum(parameter.numel() for parameter in model.parameters())
+    return model.learned_parameters() if run.strategy.options.TAKES_STEPS else 0
+
+
+def _inference_ms(strategy: StrategyView, experience: Any) -> float:
+    """The model alone, on images that are on the device, and with no query reused."""
+    images = ImageSet.of_test(strategy, experience)[:_TIMED_IMAGES]
+    batches = [x for x, _, _ in images.batches()]
+    with evaluating(strategy.model):
+        # On CUDA the first pass of each shape chooses its kernels.
+        for x in batches if strategy.device.type == "cuda" else [batches[0][:1]]:
+            strategy.model(x).cpu()
+        start = time.perf_counter()
+        for x in batches:
+            strategy.model(x).cpu()
+    return 1000 * (time.perf_counter() - start) / len(images)
+
+
+def _hardware(device: torch.device) -> str:
+    name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    return name if (ranks := distributed.world_size()) == 1 else f"{ranks} processes, each {name}"
+
+
+def _percent(fraction: float | None) -> float | None:
+    return None if fraction is None else 100 * fraction

@@ -1,0 +1,1 @@
+"""Classifiers that read pooled features: from texts, or solved from class statistics."""

@@ -1,0 +1,142 @@
+"""CLIP's classifier: each class's text, behind a learned context."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any, Literal
+
+import open_clip
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.backbones.clip_towers import TextTower
+from avl_prompts.checks import check_counts
+from avl_prompts.heads.class_words import tokenize_classes
+
+_tokenizer = cache(open_clip.SimpleTokenizer)  # It takes a fifth of a second to build.
+
+
+class TextHead(nn.Module):
+    """Logits against the texts "context, class name, full stop".
+
+    Class c reads `contexts[owners[c]]`. With one context per task, the first stands for classes
+    yet to come and is never trained. A text's features are kept until its context changes.
+    """
+
+    start: Tensor
+    endings: Tensor
+    ends: Tensor
+    live: Tensor
+    kept_features: Tensor
+    kept_contexts: Tensor
+
+    def __init__(
+        self,
+        clip: Any,
+        class_names: Sequence[str],
+        context: str | int,
+        context_per: Literal["class", "task"],
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        tokenizer, table = _tokenizer(), clip.token_embedding.weight.detach()
+        first = _first_context(context, tokenizer, table)
+        tokens = tokenize_classes(class_names, tokenizer, clip.context_length - len(first) - 2)
+        endings = [table[[*ids, tokenizer.eot_token_id]] for ids in tokens]
+        self.in_features = clip.text_projection.shape[1]
+        self.out_features = count = len(tokens)
+        self.context_per = context_per
+        self.owners = list(range(count)) if context_per == "class" else [0] * count
+        self.tower = TextTower(clip, dtype)
+        self.contexts = nn.ParameterList(
+            nn.Parameter(first.clone(), requires_grad=False) for _ in set(self.owners)
+        )
+        self._ending_lengths = [len(ending) for ending in endings]
+        self._live: list[int] = []  # The classes in training. `live` has them on the device.
+        buffers = {
+            "start": table[[tokenizer.sot_token_id]],
+            "endings": nn.utils.rnn.pad_sequence(endings, batch_first=True),
+            "ends": len(first) + torch.tensor(self._ending_lengths),
+            "live": torch.zeros(0, dtype=torch.long),
+            "kept_features": torch.zeros(count, self.tower.projection.shape[1]),
+            "kept_contexts": torch.full((count, *first.shape), torch.nan),
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+
+    def begin_experience(self, classes: Collection[int]) -> None:
+        """Freeze every context but those of `classes`."""
+        self.contexts.requires_grad_(False).zero_grad()
+        if self.context_per == "task":
+            self.contexts.append(nn.Parameter(self.contexts[0].detach().clone()))
+            for label in classes:
+                self.owners[label] = len(self.contexts) - 1
+        for label in classes:
+            self.contexts[self.owners[label]].requires_grad_(True)
+        self._live = sorted(classes)
+        self.live = torch.tensor(self._live, dtype=torch.long, device=self.live.device)
+        self._refresh()
+
+    def forget_tasks(self) -> None:
+        """Make room for a checkpoint, which may know fewer tasks."""
+        if self.context_per == "task":
+            self.contexts = nn.ParameterList([self.contexts[0]])
+            self.owners = [0] * self.out_features
+        self._live, self.live = [], self.live[:0]
+        self.kept_contexts = torch.full_like(self.kept_contexts, torch.nan)
+
+    def forward(self, features: Tensor, in_training: bool = False) -> Tensor:
+        """`in_training` trusts that frozen contexts are unchanged, and reads nothing."""
+        if not in_training:
+            self._refresh()
+        texts = self.kept_features
+        if self._live and (in_training or torch.is_grad_enabled()):
+            texts = texts.index_copy(0, self.live, self._encode(self._live, self.live))
+        return self.tower.logits(features, texts)
+
+    def training_logits(self, features: Tensor) -> Tensor:
+        return self(features, in_training=True)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.owners)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.owners = state.tolist()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        while self.context_per == "task" and f"{prefix}contexts.{len(self.contexts)}" in state:
+            self.contexts.append(nn.Parameter(self.contexts[0].clone(), requires_grad=False))
+        super()._load_from_state_dict(state, prefix, *others)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _refresh(self) -> None:
+        # By value: version counters miss changes through `.data`.
+        contexts = self._contexts(range(self.out_features))
+        stale = (contexts != self.kept_contexts).flatten(1).any(dim=1).nonzero()
+        features = self.kept_features  # Replaced, never changed: a pending graph may hold it.
+        # One by one: rounding depends on a text's batch, and a resumed run has other stale ones.
+        for index in stale:
+            features = features.index_copy(0, index, self._encode(index.tolist(), index))
+        self.kept_features, self.kept_contexts = features, contexts
+
+    def _encode(self, classes: list[int], index: Tensor) -> Tensor:
+        longest = max(self._ending_lengths[label] for label in classes)
+        start = self.start.expand(len(classes), -1, -1)
+        endings = self.endings[:, :longest].index_select(0, index)
+        tokens = torch.cat([start, self._contexts(classes), endings], dim=1)
+        return self.tower(tokens, self.ends.index_select(0, index))
+
+    def _contexts(self, classes: Sequence[int]) -> Tensor:
+        return torch.stack([self.contexts[self.owners[label]] for label in classes])
+
+
+def _first_context(context: str | int, tokenizer: Any, table: Tensor) -> Tensor:
+    if not isinstance(context, str):
+        check_counts(context=context)
+        return 0.02 * torch.randn(context, table.shape[1])
+    if "{" in context or not (ids := tokenizer.encode(context)):
+        raise ValueError(
+            f"context must be the words before the class name, such as 'a photo of a', or a "
+            f"number of random tokens, got {context!r}"
+        )
+    return table[ids]

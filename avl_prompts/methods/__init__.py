@@ -1,0 +1,1 @@
+"""All that each prompt method computes, as a plain `nn.Module` that needs no Avalanche."""

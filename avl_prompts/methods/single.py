@@ -1,0 +1,43 @@
+"""One prefix shared by all tasks, with no query pass."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avl_prompts.backbones.edits import Edits
+from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.config.methods import SinglePromptOptions
+from avl_prompts.models.blocks import Prefixes
+from avl_prompts.models.prompt_model import PromptModel
+
+
+class SinglePromptModel(PromptModel):
+    options: SinglePromptOptions
+
+    def __init__(self, backbone: FrozenViT, num_classes: int, options: SinglePromptOptions) -> None:
+        super().__init__(backbone, num_classes, options)
+        self.experiences = 0
+        self.prompt = Prefixes(backbone, options.by_layer(backbone.depth))
+
+    def edits(self, x: Tensor) -> Edits:
+        return self.prompt()
+
+    def begin_experience(self, classes: Collection[int] = ()) -> None:
+        if self.options.first_task_only and self.experiences:
+            self.prompt.requires_grad_(False).zero_grad()
+        self.experiences += 1
+
+    def training_logits(self, features: Tensor) -> Tensor:
+        return super().training_logits(features) / self.options.temperature
+
+    def stored_options(self) -> dict[str, Any]:
+        lengths = self.options.by_layer(self.backbone.depth)
+        return super().stored_options() | {"layers": [*lengths], "lengths": [*lengths.values()]}
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.experiences)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.experiences = int(state)

@@ -1,0 +1,128 @@
+"""The base of every prompt method's model: a frozen backbone, what prompts it, and a head."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from avl_prompts.backbones.edits import Edit
+from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.config.training import PromptOptions
+from avl_prompts.models.blocks import LowRankChanges, Prefixes, PromptTokens
+from avl_prompts.models.feature_model import FeatureModel, linear_head
+from avl_prompts.models.protocol import Prompt
+from avl_prompts.models.versions import grown
+
+
+class Sampler(Protocol):
+    def __call__(self, compute: Callable[[Tensor], Tensor], count: int, /) -> Tensor:
+        """`compute` of up to `count` random, unaugmented images of the task, a row for each."""
+
+
+class PromptModel(FeatureModel):
+    """A prompted classifier. A subclass builds its parts, and overrides `edits` or `tokens`.
+
+    `forward` and `features` are inference in either module mode, and treat each image on its
+    own. Avalanche leaves a model in training mode, and LwF calls its copy that way, so choices
+    that belong to training live in `training_features` alone.
+
+    Args:
+        head: The number of classes for a linear head, or a module with `out_features`.
+    """
+
+    backbone: FrozenViT
+    uses_query = False
+    """Whether inference reads the unprompted backbone's feature, which evaluation then keeps."""
+    counters: tuple[str, ...] = ()
+    """The buffers to which `training_features` adds. Under torchrun, all ranks' counts join."""
+    growing: tuple[str, ...] = (
+        *("head.weight", "head.bias", "head.trained.weight", "head.trained.bias"),
+        *("head.statistics.sums", "head.statistics.counts"),
+    )
+    """How the entries of the state dict begin that may have more rows than a checkpoint's."""
+
+    def __init__(self, backbone: FrozenViT, head: int | nn.Module, options: PromptOptions) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.options = options
+        self.head = head if isinstance(head, nn.Module) else linear_head(backbone.width, head)
+
+    @classmethod
+    def build(
+        cls, backbone: str | nn.Module, classes: Any, options: Any, dtype: torch.dtype
+    ) -> Self:
+        """For training and for `load_model` alike. `classes` is their number, or their names."""
+        size, crop = options.image_size, options.test_crop
+        return cls(
+            FrozenViT(backbone, image_size=size, dtype=dtype, test_crop=crop), classes, options
+        )
+
+    def edits(self, x: Tensor) -> Mapping[int, Edit]:
+        """The changes to the backbone's layers for the images `x`."""
+        return {}
+
+    def tokens(self, x: Tensor) -> Tensor | None:
+        """The prompt tokens that join those of the images: (length, width), or that per image."""
+        return None
+
+    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+        """The pooled features that the head reads.
+
+        In task-incremental evaluation, `experience` says for each image which experience taught
+        its task, counted from 0, or -1 if none did.
+        """
+        return self.backbone(self.backbone.embed(x), self.edits(x), self.tokens(x))
+
+    def training_features(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Features for a training step, and the method's own term of the loss."""
+        return self.features(x), 0.0
+
+    def begin_experience(self, classes: Collection[int] = ()) -> None:
+        """Called once before the first step of each experience, and never on online streams."""
+
+    def read_experience(self, sample: Sampler) -> None:
+        """Called after `begin_experience`, for a method that looks at a task before it trains."""
+
+    def prompt_parameters(self) -> Iterator[Prompt]:
+        """What projection protects. By default, the prompts of the blocks that the model holds."""
+        for module in self.modules():
+            if isinstance(module, Prefixes | LowRankChanges | PromptTokens):
+                yield from module.prompt_parameters()
+
+    def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """What the spaces of `prompt_parameters` meet."""
+        embedded, tokens = self.backbone.embed(x), self.tokens(x)
+        if tokens is not None:
+            yield "tokens", self.backbone.patches(embedded)
+            yield "tokens", tokens
+        yield from self.backbone.activations(embedded, self.edits(x), tokens)
+
+    def stored_options(self) -> dict[str, Any]:
+        """As a checkpoint holds them, with one form for each way of asking for the same model."""
+        return self.options.values()
+
+    def learned_parameters(self) -> int:
+        """How many numbers training has had to set so far."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        """Load a checkpoint's state dict, in place of all that the model has learned.
+
+        Where the head or the pool is larger than the saved one, its other rows stay as they are.
+        """
+        own = self.state_dict()
+        if statistics := [name for name in own if name.startswith("head.statistics.")]:
+            self.head.statistics.clear()  # Format 1 holds none before the first experience.
+            weights = {name: own[name] for name in statistics} | dict(weights)
+        try:
+            self.load_state_dict(
+                {
+                    name: grown(saved, own[name])
+                    if name in own and name.startswith(self.growing)
+                    else saved
+                    for name, saved in weights.items()
+                }
+            )
+        except RuntimeError as error:
+            raise ValueError(f"The checkpoint does not fit the model: {error}") from error

@@ -1,0 +1,55 @@
+"""What plugins know of a model: its prompt parameters, and the activations that each meets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol, get_args, runtime_checkable
+
+from torch import Tensor
+
+from avl_prompts.checks import check_choice
+
+PromptKind = Literal["tokens", "pool_keys", "prefix_keys", "prefix_values", "input_factor"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt parameter, and the name of the activation space that it lives in.
+
+    Several parameters may share one space. `kind` fixes the shapes:
+
+    =============  ==============================  ================================
+    kind           parameter                       activations
+    =============  ==============================  ================================
+    tokens         (..., width)                    (..., width)
+    pool_keys      (..., width)                    (..., width)
+    input_factor   (..., rank, inputs)             (..., inputs)
+    prefix_keys    (..., heads, length, head_dim)  (batch, heads, tokens, head_dim)
+    prefix_values  (..., heads, length, head_dim)  (batch, heads, tokens, length)
+    =============  ==============================  ================================
+    """
+
+    space: str
+    parameter: Tensor
+    kind: PromptKind = "tokens"
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, get_args(PromptKind))
+
+    @property
+    def is_prefix(self) -> bool:
+        return self.kind in ("prefix_keys", "prefix_values")
+
+
+@runtime_checkable
+class Prompted(Protocol):
+    """The two methods that let any `nn.Module` use this library's plugins."""
+
+    def prompt_parameters(self) -> Iterable[Prompt]:
+        """List the prompt parameters."""
+
+    def prompt_activations(self, x: Tensor) -> Iterable[tuple[str, Tensor]]:
+        """Yield (space, activations) for a batch of inputs.
+
+        A space that is yielded twice has two sources, such as patch tokens and the prompts in
+        use, which count equally. Yield them in the same order for every batch.
+        """

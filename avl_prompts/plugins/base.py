@@ -1,0 +1,122 @@
+"""The bases of plugins that have options and state, and of those that work in stages."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, ClassVar
+
+from avalanche.core import SupervisedPlugin
+from avalanche.evaluation.metric_results import MetricValue
+from torch import Tensor
+
+from avl_prompts.config import options as config
+from avl_prompts.config.plugins import StageOptions
+from avl_prompts.data.experiences import is_online
+from avl_prompts.distributed import shard_of
+from avl_prompts.view import Clock, StrategyView
+
+
+class StatefulPlugin(SupervisedPlugin):
+    """An Avalanche plugin that checkpoints hold, under the name of its class.
+
+    It is built from the fields of its `Options`, which `load` compares with the checkpoint's.
+    """
+
+    Options: ClassVar[type[config.Options]] = config.Options
+    unfinished = False
+    """Whether `finish_task` has yet to change the model's predictions in this task."""
+
+    def __init__(self, *values: Any, **keywords: Any) -> None:
+        super().__init__()
+        positional = [field.name for field in fields(self.Options) if not field.kw_only]
+        if len(values) > len(positional):
+            raise TypeError(f"{type(self).__name__} takes only {positional} by position")
+        self._given = dict(**dict(zip(positional, values, strict=False)), **keywords)
+        self.options = self.Options.of(self._given)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors, numbers and strings, in lists and dictionaries."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The tensors may be on any device. `resume` follows."""
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """Those that it adds to the optimizer, whose state there is saved under these names."""
+        return {}
+
+    def join(self, strategy: StrategyView) -> None:
+        """Called when one of this library's strategies is built with the plugin."""
+
+    def resume(self, strategy: StrategyView) -> None:
+        """Take up the loaded state with `strategy`, whose model has been loaded too."""
+
+    def finish_task(self, strategy: StrategyView, workers: int) -> Any:
+        """Do now what the task's end does. An evaluation in mid-task calls it, and undoes it."""
+
+    def stored_options(self) -> dict[str, Any]:
+        return self.options.values()
+
+    def inherit_options(self, saved: Mapping[str, Any]) -> None:
+        self.options = self.Options.of(self._given | self.Options.inherited(self._given, saved))
+
+    def log(self, strategy: StrategyView, name: str, value: float) -> None:
+        """Publish a value at the end of a task or a stage."""
+        step = strategy.clock.train_iterations
+        if is_online(strategy.experience):
+            step += 1  # The clock is the last plugin to hear of the step that just ended.
+        strategy.evaluator.publish_metric_value(MetricValue(self, name, value, step))
+
+
+class StagedPlugin(StatefulPlugin):
+    """Cuts training into stages, and calls `begin_stage` and `consolidate` around each.
+
+    A stage is one experience. On an online stream it is `consolidate_every` updates, wherever
+    the sub-experiences and the calls of `train` happen to end.
+    """
+
+    Options = StageOptions
+    options: StageOptions
+    consolidations = 0
+    stage_updates = 0
+    _clock: Clock | None = None
+
+    def begin_stage(self, strategy: StrategyView) -> None:
+        """Called before a stage's first step."""
+
+    def consolidate(self, strategy: StrategyView, workers: int) -> None:
+        """Called after a stage's last step. `workers` is the loader's `num_workers`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"consolidations": self.consolidations, "stage_updates": self.stage_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.consolidations, self.stage_updates = state["consolidations"], state["stage_updates"]
+
+    def resume(self, strategy: StrategyView) -> None:
+        self._clock = strategy.clock
+
+    def before_training_exp(self, strategy: StrategyView, **kwargs: Any) -> None:
+        shard_of(strategy)
+        if (self.consolidations or self.stage_updates) and strategy.clock is not self._clock:
+            raise ValueError(
+                f"This {type(self).__name__} holds the state of another strategy's run. "
+                "Give each strategy a plugin of its own."
+            )
+        self._clock = strategy.clock
+        if not (self.stage_updates and is_online(strategy.experience)):
+            self.begin_stage(strategy)
+
+    def after_training_iteration(self, strategy: StrategyView, **kwargs: Any) -> None:
+        self.stage_updates += 1
+        if is_online(strategy.experience) and self.stage_updates >= self.options.consolidate_every:
+            self._end_stage(strategy, **kwargs)
+            self.begin_stage(strategy)
+
+    def after_training_exp(self, strategy: StrategyView, **kwargs: Any) -> None:
+        if not is_online(strategy.experience):
+            self._end_stage(strategy, **kwargs)
+
+    def _end_stage(self, strategy: StrategyView, num_workers: int = 0, **kwargs: Any) -> None:
+        self.consolidate(strategy, num_workers)
+        self.consolidations += 1
+        self.stage_updates = 0

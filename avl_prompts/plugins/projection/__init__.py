@@ -1,0 +1,1 @@
+"""Prompt Gradient Projection."""

@@ -1,0 +1,109 @@
+"""The prompt methods as Avalanche strategies. The fields of their `Options` are their keywords."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from avl_prompts.config import methods
+from avl_prompts.data.names import check_names_follow
+from avl_prompts.methods.clip import CLIPModel
+from avl_prompts.methods.dualprompt import DualPromptModel
+from avl_prompts.methods.l2p import L2PModel
+from avl_prompts.methods.single import SinglePromptModel
+from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
+from avl_prompts.plugins.schedule import TaskSchedule
+from avl_prompts.training.template import PromptTemplate
+
+
+class L2P(PromptTemplate):
+    """Learning to Prompt (Wang et al., 2022): each image picks prompt tokens from a pool."""
+
+    Model, Options = L2PModel, methods.L2POptions
+
+
+class DualPrompt(PromptTemplate):
+    """DualPrompt (Wang et al., 2022): each experience trains a general prefix and its own expert.
+
+    Its keys are solved by default. `PAPER` holds the keywords that give the paper's method.
+    """
+
+    Model, Options = DualPromptModel, methods.DualPromptOptions
+    PAPER: Mapping[str, Any] = MappingProxyType({"keys": "learned"})
+
+
+class SinglePrompt(PromptTemplate):
+    """A single key/value prefix, with one pass per image. It trains as DualPrompt does."""
+
+    Model, Options = SinglePromptModel, methods.SinglePromptOptions
+    options: methods.SinglePromptOptions
+
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        cosine = self.options.schedule == "cosine"
+        return super().with_own_plugins([*plugins, TaskSchedule()] if cosine else plugins)
+
+
+class BestPrompt(SinglePrompt):
+    """One prefix in every layer, and a head that is solved from drift-corrected class statistics.
+
+    It is the recommended recipe, keeps no images and takes one pass per image.
+    """
+
+    Options = methods.BestPromptOptions
+    options: methods.BestPromptOptions
+
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        has_one = any(isinstance(plugin, ClassStatisticsPlugin) for plugin in plugins)
+        adds = self.options.class_statistics and not has_one
+        return super().with_own_plugins([*plugins, ClassStatisticsPlugin()] if adds else plugins)
+
+
+class CLIPPrompt(PromptTemplate):
+    """CLIP with one image prompt for all tasks, and text context that each task learns once.
+
+    It takes `class_names`, the name of each label, which `class_names_of` gives for a benchmark.
+    `backbone` is an open_clip model or a name such as "ViT-B-32-quickgelu/openai". The optimizer
+    is SGD with momentum 0.9. `PAPER` holds the keywords that give the paper's settings.
+    """
+
+    Model, Options = CLIPModel, methods.CLIPOptions
+    PAPER = methods.CLIPOptions.PAPER
+    default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9))
+    options: methods.CLIPOptions
+    model: CLIPModel
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        if (prompt := self.model.image_prompt) is not None:
+            group, rate = self.optimizer.param_groups[0], self.lr * self.options.image_lr_scale
+            group["params"] = [p for p in group["params"] if p is not prompt]
+            self.optimizer.add_param_group({"params": [prompt], "lr": rate})
+        self._own_groups = len(self.optimizer.param_groups)
+
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        options = self.options
+        first_scale = (options.first_task_lr or options.lr) / options.lr
+        schedule = TaskSchedule(first_scale, cosine=options.schedule == "cosine")
+        return super().with_own_plugins([*plugins, schedule])
+
+    def check_model_and_optimizer(self, *values: Any, **kwargs: Any) -> None:
+        super().check_model_and_optimizer(*values, **kwargs)
+        decay, first = self.options.weight_decay, self.options.first_task_weight_decay
+        if first is not None and not self.clock.train_exp_counter:
+            decay = first
+        elif first is not None and decay is None:
+            decay = self.optimizer.defaults.get("weight_decay", 0)
+        for group in self.optimizer.param_groups[: self._own_groups] if decay is not None else ():
+            group["weight_decay"] = decay
+
+    def check_experiences(self, experiences: Sequence[Any]) -> None:
+        for experience in experiences:
+            check_names_follow(experience, self.names.given)
+
+
+class ZeroShotCLIP(CLIPPrompt):
+    """CLIP as it was released, to compare with. `train` only notes which classes have arrived."""
+
+    Options = methods.ZeroShotOptions

@@ -1,1 +1,0 @@
-"""One shared Avalanche template, and a thin class per method."""

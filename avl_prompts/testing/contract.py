@@ -1,0 +1,193 @@
+"""What every method must do."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.training.plugins import EWCPlugin, LwFPlugin, ReplayPlugin
+from torch import Tensor
+from torch.testing import assert_close
+
+from avl_prompts.config.methods import CLIPOptions
+from avl_prompts.config.registry import PLUGINS, find_method, imported
+from avl_prompts.deploy.loading import load_model
+from avl_prompts.models.probing import evaluating
+from avl_prompts.testing.samples import (
+    COLOURS,
+    colour_benchmark,
+    colour_images,
+    tiny_clip,
+    tiny_vit,
+)
+
+_AVALANCHE_PLUGINS = {
+    "replay": lambda: ReplayPlugin(mem_size=8),
+    "lwf": lambda: LwFPlugin(alpha=100),
+    "ewc": lambda: EWCPlugin(1e4),
+    "online ewc": lambda: EWCPlugin(1e4, mode="online", decay_factor=0.9),
+}
+
+
+class MethodContract:
+    """Derive a class whose name begins with `Test`, and set its `method`.
+
+    The tests train it on three tasks of two colours, with a random backbone that is 32 wide.
+    """
+
+    method: ClassVar[str | type]
+    keywords: ClassVar[Mapping[str, Any]] = {}
+    """For the strategy, such as smaller sizes. They come before those of the tests."""
+    depth: ClassVar[int] = 12
+    """The backbone's layers."""
+
+    def backbone(self) -> Any:
+        is_clip = issubclass(find_method(self.method).options, CLIPOptions)
+        return tiny_clip(layers=self.depth) if is_clip else tiny_vit(depth=self.depth)
+
+    def build(self, *plugins: Any, **keywords: Any) -> Any:
+        """The strategy, with the random generator at a fixed state."""
+        method = find_method(self.method)
+        usual: dict[str, Any] = {"num_classes": 6}
+        if method.options.TAKES_CLASS_NAMES:
+            usual = {"class_names": COLOURS[:6]}
+        usual |= {"train_epochs": 1, "train_mb_size": 8, "evaluator": None, "device": "cpu"}
+        usual |= {"precision": "fp32", "backbone": self.backbone()}
+        own = [name for name in method.default_plugins if not any(_is(p, name) for p in plugins)]
+        torch.manual_seed(3)
+        all_plugins = [*map(_plugin, own), *plugins]
+        return imported(method.strategy)(
+            plugins=all_plugins, **usual | keywords | dict(self.keywords)
+        )
+
+    def prompt_method(self, trains: bool = False) -> None:
+        """Skips a test that is not for baselines, or not for a method that takes no steps."""
+        method = find_method(self.method)
+        if method.is_baseline or (trains and not method.options.TAKES_STEPS):
+            pytest.skip("not for this kind of method")
+
+    @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+    def test_learns_each_task_with_fp32_prompts_on_an_unchanged_backbone(
+        self, precision: str
+    ) -> None:
+        self.prompt_method(trains=True)
+        strategy = self.build(scenario="task", precision=precision, train_epochs=5, lr=0.01)
+        benchmark, model = colour_benchmark(task_labels=True), strategy.model
+        frozen, start = [weight.clone() for weight in model.backbone.buffers()], _weights(model)
+        strategy.train(benchmark.train_stream)
+        assert strategy.eval(benchmark.test_stream)["Average_Accuracy/eval_phase/test_stream"] > 0.9
+        assert all(map(torch.equal, frozen, model.backbone.buffers()))
+        assert not any(module.training for module in model.backbone.modules())
+        assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+        prompts = [name for name in start if not name.startswith("head.")]
+        moved = [not torch.equal(start[name], model.get_parameter(name)) for name in prompts]
+        assert any(moved) or not prompts, "Training changed nothing but the head"
+
+    def test_logits_are_the_same_alone_and_in_any_batch(self) -> None:
+        strategy = self.build()
+        strategy.train(colour_benchmark().train_stream)
+        model, (x, _) = strategy.model, colour_images(per_class=2, seed=2)
+        alone = torch.cat([_logits(strategy, image[None]) for image in x])
+        assert alone.std(dim=0).min() > 1e-2
+        for training_mode in (False,) if find_method(self.method).is_baseline else (False, True):
+            for size in (2, 5, 12):
+                order = torch.randperm(12)[:size]
+                assert_close(model.train(training_mode)(x[order]), alone[order], atol=1e-4, rtol=0)
+
+    def test_a_seed_fixes_the_result_whatever_is_evaluated(self) -> None:
+        outcomes = []
+        for eval_every in (-1, 1):
+            strategy, benchmark = (
+                self.build(train_epochs=2, eval_every=eval_every),
+                colour_benchmark(),
+            )
+            strategy.train(benchmark.train_stream[:2], eval_streams=[benchmark.test_stream[:1]])
+            outcomes.append(_weights(strategy.model))
+        assert_close(*outcomes, atol=0, rtol=0)
+
+    def test_class_incremental_results_ignore_task_labels(self) -> None:
+        outputs: list[Tensor] = []
+        for task_labels in (False, True):
+            strategy = self.build(
+                _Hook("after_eval_iteration", lambda s: outputs.append(s.mb_output))
+            )
+            benchmark = colour_benchmark(task_labels=task_labels)
+            strategy.train(benchmark.train_stream)
+            strategy.eval(benchmark.test_stream[1])
+        assert torch.equal(*outputs)
+
+    def test_no_evaluator_is_silent(self, capfd: Any, recwarn: Any) -> None:
+        benchmark = colour_benchmark()
+        recwarn.clear()
+        strategy = self.build()
+        strategy.train(benchmark.train_stream[0])
+        strategy.eval(benchmark.test_stream[0])
+        assert capfd.readouterr() == ("", "")
+        assert [str(warning.message) for warning in recwarn] == []
+
+    def test_a_checkpoint_goes_on_exactly_and_predicts_alike(self, tmp_path: Path) -> None:
+        self.prompt_method()
+        stream, (x, _) = colour_benchmark().train_stream, colour_images(per_class=2, seed=2)
+        whole = self.build()
+        whole.train(stream[:2])
+        whole.save(tmp_path)
+        model = load_model(tmp_path, method=self.method, backbone=self.backbone())
+        assert_close(model(x)[:, :4], _logits(whole, x)[:, :4], atol=1e-4, rtol=0)
+        whole.train(stream[2])
+        resumed = self.build()
+        resumed.load(tmp_path)
+        resumed.train(stream[2])
+        assert torch.equal(_logits(resumed, x), _logits(whole, x))
+
+    @pytest.mark.parametrize("name", [*PLUGINS, *_AVALANCHE_PLUGINS])
+    def test_a_plugin_takes_effect_on_later_tasks(self, name: str) -> None:
+        self.prompt_method(trains=True)
+        if name in find_method(self.method).default_plugins:
+            pytest.skip("it is part of the method")
+        outcomes, (x, _) = [], colour_images(per_class=2, seed=2)
+        for extra in ([], [_plugin(name)]):
+            losses: list[float] = []
+            hook = _Hook("after_backward", lambda s, losses=losses: losses.append(s.loss.item()))
+            strategy = self.build(*extra, hook, augment=None, lr=0.05)
+            strategy.train(colour_benchmark().train_stream, shuffle=False)
+            outcomes.append(torch.cat([torch.tensor(losses), _logits(strategy, x).flatten()]))
+        alone, beside = outcomes
+        assert beside.isfinite().all()
+        assert torch.equal(alone[:2], beside[:2])  # The first task's two steps.
+        assert (alone - beside[: len(alone)]).abs().max() > 1e-3
+
+    def test_avalanches_plugins_copy_no_backbone(self) -> None:
+        self.prompt_method(trains=True)
+        ewc, lwf = EWCPlugin(1.0), LwFPlugin()
+        strategy = self.build(ewc, lwf)
+        strategy.train(colour_benchmark().train_stream[0])
+        assert not [name for name in ewc.saved_params[0] if "backbone" in name]
+        copied, own = lwf.lwf.prev_model.backbone.buffers(), strategy.model.backbone.buffers()
+        assert [weight.data_ptr() for weight in copied] == [weight.data_ptr() for weight in own]
+
+
+class _Hook(SupervisedPlugin):
+    def __init__(self, callback: str, action: Any) -> None:
+        super().__init__()
+        setattr(self, callback, lambda strategy, **kwargs: action(strategy))
+
+
+def _plugin(name: str) -> Any:
+    if name in _AVALANCHE_PLUGINS:
+        return _AVALANCHE_PLUGINS[name]()
+    return imported(PLUGINS[name][1])(*([32] if name == "statistics" else []))
+
+
+def _is(plugin: Any, name: str) -> bool:
+    return isinstance(plugin, imported(PLUGINS[name][1]))
+
+
+def _weights(model: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def _logits(strategy: Any, x: Tensor) -> Tensor:
+    with evaluating(strategy.model):
+        return strategy.model(x)

@@ -1,0 +1,1 @@
+"""The Avalanche template behind every strategy."""

@@ -1,0 +1,145 @@
+"""A strategy's whole state, out to a checkpoint and back in."""
+
+import inspect
+import warnings
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins.clock import Clock
+from avalanche.training.templates.base_sgd import PeriodicEval
+from torch import Tensor
+
+from avl_prompts import distributed
+from avl_prompts.backbones.identity import identify
+from avl_prompts.evaluation.history import load_metric_state, metric_state
+from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.optimizers import OptimizerState, unnamed
+from avl_prompts.plugins.base import StatefulPlugin
+from avl_prompts.snapshot import Snapshot
+from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
+from avl_prompts.storage.upgrades import by_class_name
+from avl_prompts.training.base import Strategy
+from avl_prompts.training.compatibility import check_fits, inherit_options, stored_settings
+
+
+class Saves(Strategy):
+    model: PromptModel
+    clock: Any
+
+    def save(self, folder: str | Path, extra: Any = None) -> None:
+        """Write everything that training needs to go on, without the backbone.
+
+        An earlier checkpoint in `folder` is replaced in one step. `extra` may hold tensors,
+        numbers and strings in lists and dictionaries, and is returned by `load`. Under torchrun,
+        call this on every rank: rank 0 writes.
+        """
+        if self.mid_training:
+            raise RuntimeError(
+                "Cannot save part-way through a call of train: the state is not whole. Save "
+                "between calls, such as on slices of a long stream."
+            )
+        state = self._state() | {"extra": extra}
+        if state["unsaved_plugins"]:
+            warnings.warn(
+                f"The state of {', '.join(state['unsaved_plugins'])} is not saved, for want of "
+                "state_dict and load_state_dict methods. load will need allow= to go on "
+                "without it.",
+                stacklevel=2,
+            )
+        distributed.on_main(lambda: write_checkpoint(Path(folder).expanduser(), state))
+
+    def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
+        """Go on from a checkpoint, or from a run's folder. A refused one changes nothing.
+
+        The strategy must have been built as the saved one was, except that it may have more
+        classes and a larger pool. `allow` names the training settings that differ on purpose,
+        such as "lr". The global random state becomes the saved one.
+        """
+        state = distributed.on_main(lambda: read_checkpoint(folder))
+        snapshot = Snapshot([self, *self.plugins], self.device, skip=self.caches)
+        try:
+            allow = [allow] if isinstance(allow, str) else allow
+            inherit_options(self, state["settings"], allow)
+            activation = check_fits(self, state, allow)
+            self._load_state(state)
+            self.model.backbone.use_activation(activation)
+        except BaseException:
+            snapshot.restore()
+            raise
+        return state["extra"]
+
+    @property
+    def saved_plugins(self) -> dict[str, Any]:
+        """Those that a checkpoint holds, by their names there."""
+        saved = [plugin for plugin in self.plugins if hasattr(plugin, "state_dict")]
+        return by_class_name((type(plugin).__name__, plugin) for plugin in saved)
+
+    @cached_property
+    def optimizer_state(self) -> OptimizerState:
+        return OptimizerState()
+
+    def _state(self) -> dict[str, Any]:
+        model, device = self.model, self.device
+        return {
+            "backbone": identify(model),
+            "class_names": self.names.given if self.options.TAKES_CLASS_NAMES else self.class_names,
+            "found_names": self.names.found,
+            "images": self.reader.state_dict(),
+            "num_classes": model.head.out_features,
+            "settings": stored_settings(self),
+            "weights": model.state_dict(),
+            "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
+            "classes": self.classes.state_dict(),
+            "plugins": {name: plugin.state_dict() for name, plugin in self.saved_plugins.items()},
+            "unsaved_plugins": [type(p).__name__ for p in self.plugins if _loses_state(p)],
+            "optimizer": self.optimizer_state.collect(self.optimizer, self._named_parameters()),
+            "metrics": metric_state(self.evaluator),
+            "clock": {name: n for name, n in vars(self.clock).items() if isinstance(n, int)},
+            "random": {"cpu": torch.get_rng_state()}
+            | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}),
+        }
+
+    def _load_state(self, state: dict[str, Any]) -> None:
+        others = unnamed(self.optimizer, self._named_parameters())
+        self.model.restore(state["weights"])
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(name not in state["frozen"]).grad = None
+        self.classes.load_state_dict(state["classes"])
+        if not self.options.TAKES_CLASS_NAMES:
+            self.class_names = state["class_names"]
+        self.names.found = state["found_names"]
+        self.reader.load_state_dict(state["images"])
+        for name, plugin in self.saved_plugins.items():
+            plugin.load_state_dict(state["plugins"][name])
+            if isinstance(plugin, StatefulPlugin):
+                plugin.resume(self)
+        named, same_rate = self._named_parameters(), state["settings"]["options"]["lr"] == self.lr
+        self.optimizer_state.load(self.optimizer, named, others, state["optimizer"], same_rate)
+        load_metric_state(self.evaluator, state["metrics"])
+        vars(self.clock).update(state["clock"])
+        torch.set_rng_state(state["random"]["cpu"])
+        if self.device.type == "cuda" and "cuda" in state["random"]:
+            torch.cuda.set_rng_state(state["random"]["cuda"], self.device)
+
+    def _claim_optimizer_state(self) -> None:
+        if self.optimizer_state.waiting:
+            self.optimizer_state.claim(self.optimizer, self._named_parameters())
+
+    def _named_parameters(self) -> dict[str, Tensor]:
+        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        for owner, plugin in self.saved_plugins.items():
+            own = plugin.named_parameters() if isinstance(plugin, StatefulPlugin) else {}
+            parameters |= {f"{owner}.{name}": value for name, value in own.items()}
+        return parameters
+
+
+def _loses_state(plugin: Any) -> bool:
+    return (
+        not hasattr(plugin, "state_dict")
+        and not isinstance(plugin, EvaluationPlugin | PeriodicEval | Clock)
+        and not all(map(inspect.isroutine, vars(plugin).values()))
+    )

@@ -1,0 +1,167 @@
+"""A prompt method's training step, as an Avalanche template."""
+
+from typing import Any, ClassVar
+
+import torch
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+
+from avl_prompts import distributed
+from avl_prompts.backbones.loading import check_nothing_to_train
+from avl_prompts.config.training import PromptOptions
+from avl_prompts.data.loader import BatchLoader
+from avl_prompts.distributed import Shard
+from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.optimizers import add_parameters
+from avl_prompts.plugins.drift_limit import DriftLimit
+from avl_prompts.training.absent_classes import skipping_absent_classes
+from avl_prompts.training.queries import QueryCache
+from avl_prompts.training.rollback import RollsBack
+from avl_prompts.training.saving import Saves
+from avl_prompts.training.seen_classes import TaskLoss
+from avl_prompts.view import ImageSet
+
+
+class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
+    """Trains a `PromptModel` on a frozen backbone. A method sets `Model` and `Options`.
+
+    It takes the fields of `Options` as keywords, beside `num_classes`, `backbone`, `augment`,
+    `optimizer`, `plugins`, `evaluator`, and Avalanche's `eval_every` and `peval_mode`.
+    """
+
+    Model: ClassVar[type[PromptModel]] = PromptModel
+    Options: ClassVar[type[PromptOptions]] = PromptOptions
+    options: PromptOptions
+    model: PromptModel
+    mb_output: Tensor
+    loss: Tensor
+    shard = Shard()
+    """This process's rows of the current minibatch."""
+    _method_loss: Tensor | float = 0.0
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.queries = QueryCache(self.options.query_cache_mb)
+        self.caches = [self.queries]
+        if self.options.compile:  # Other sizes are rare, and each would be compiled on its own.
+            place = distributed.rank(), distributed.world_size()
+            full = self.train_mb_size, self.eval_mb_size
+            self.model.backbone.compiled_sizes = {len(Shard(size, *place).rows) for size in full}
+        if distributed.rank():
+            self.evaluator.loggers = []
+
+    @property
+    def needs_boundaries(self) -> str | None:
+        """A stream never calls the model's hooks for a task. Our own methods allow for that."""
+        hooks = self.model.begin_experience, self.model.read_experience
+        own = [
+            hook.__qualname__ for hook in hooks if not hook.__module__.startswith("avl_prompts.")
+        ]
+        return super().needs_boundaries or next(iter(own), None)
+
+    def build_model(self, backbone: str | nn.Module, classes: Any, dtype: torch.dtype) -> Any:
+        check_nothing_to_train(backbone)
+        distributed.join(self.device)
+        model = self.Model.build(backbone, classes, self.options, dtype).to(self.device)
+        distributed.copy_from_main(model.parameters())
+        return model
+
+    def template_keywords(self) -> dict[str, Any]:
+        return {"model": self.network, "criterion": TaskLoss(self.classes)}
+
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        limit = self.options.drift_limit
+        return plugins if limit is None else [DriftLimit(limit), *plugins]
+
+    def check_model_and_optimizer(
+        self, reset_optimizer_state: bool | None = None, num_workers: int = 0, **kwargs: Any
+    ) -> None:
+        if not self.online:
+            labels = self._labels.pop(0)
+            self.classes.add(labels, self.experience)
+            self.model.begin_experience({label for label, _ in labels})
+            images = ImageSet.of_task(self, num_workers)
+            self.model.read_experience(lambda f, count: images[:count].collect(lambda x: [f(x)])[1])
+        add_parameters(self.optimizer, self.model.parameters())
+        if not self.online if reset_optimizer_state is None else reset_optimizer_state:
+            self.optimizer_state.reset(self.optimizer)
+
+    def forward(self) -> Tensor:
+        """Plain logits in training, where LwF reads them. In evaluation, some classes are -inf."""
+        model = self.model
+        if self.is_training:
+            counted = model.counters if model.training else ()
+            with self.shard.counting([model.get_buffer(name) for name in counted]):
+                features, self._method_loss = model.training_features(self.mb_x)
+            return model.training_logits(features)
+        tasks = self._known_tasks()
+        experience = None if tasks is None else self.classes.experience_of(tasks)
+        return self._masked_logits(
+            self._for_metrics(model.head(model.features(self.mb_x, experience)))
+        )
+
+    def criterion(self) -> Tensor:
+        loss, self._method_loss = super().criterion() + self._method_loss, 0.0
+        return loss
+
+    def backward(self) -> None:
+        super().backward()
+        if self.shard.ranks > 1:
+            self.loss = self.loss.detach()
+            gradients = [p.grad for p in self._optimized() if p.grad is not None]
+            self.shard.average([self.loss, *gradients])
+            self.mb_output = self._for_metrics(self.mb_output.detach())
+
+    def optimizer_step(self) -> None:
+        rows = self.model.head.parameters() if self.online else ()
+        self._claim_optimizer_state()
+        with skipping_absent_classes(self.optimizer, rows):
+            super().optimizer_step()
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        try:
+            if self.options.TAKES_STEPS:
+                super().training_epoch(**kwargs)
+        finally:
+            self.model.backbone.hold(None)
+
+    def eval_epoch(self, **kwargs: Any) -> None:
+        self.queries.follow(self.model.backbone)
+        try:
+            super().eval_epoch(**kwargs)
+        finally:
+            self.model.backbone.hold(None)
+
+    def _check_distributed_training_compatibility(self) -> bool:
+        """Avalanche's warning is of its own, unused, support. Here a plugin needs none."""
+        return True
+
+    def _before_training(self, **kwargs: Any) -> None:
+        distributed.share_random_state()
+        distributed.copy_from_main(self.model.parameters())
+        super()._before_training(**kwargs)
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        super()._before_forward(**kwargs)
+        self._claim_optimizer_state()
+        self.model.backbone.hold(self.mb_x)  # A plugin's own pass then repeats no query.
+
+    def _unpack_minibatch(self) -> None:
+        if distributed.world_size() > 1:
+            if not isinstance(self.dataloader, BatchLoader):
+                raise ValueError("A plugin replaced the data loader, which takes one process")
+            self.shard = self.dataloader.shard
+        backbone = self.model.backbone
+        if backbone.compiled_sizes and self.device.type == "cuda":
+            torch.compiler.cudagraph_mark_step_begin()
+        reuses = self.model.uses_query and not self.is_training
+        key = self.queries.key(self.mb_x) if reuses else None
+        super()._unpack_minibatch()
+        if key is not None:
+            x = self.mb_x
+            backbone.hold(x, self.queries.get(key, lambda: backbone.embed_and_query(x)[1]))
+
+    def _for_metrics(self, logits: Tensor) -> Tensor:
+        """From here on, logits and labels are those of all processes, so any metric is right."""
+        self.mbatch[1:] = map(self.shard.gather, self.mbatch[1:])
+        return self.shard.gather(logits)
