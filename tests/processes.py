@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from avl_prompts import cli
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["avl_prompts.experiments.runner", "avl_prompts.cli.commands"])
+CONTEXT.set_forkserver_preload(["avl_prompts.api", "avl_prompts.strategies"])
 _PATIENCE = 240
 
 

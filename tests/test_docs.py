@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import avalanche.benchmarks.datasets.dataset_utils as avalanche_datasets
+from helpers import colour_benchmark, make
 
-from avl_prompts import load_images, split_benchmark
+from avl_prompts import DualPrompt, load_images, split_benchmark
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,3 +57,22 @@ def test_the_clip_example(clip_name):
     names = {}
     exec(code.replace("ViT-B-32-quickgelu/openai", clip_name), names)
     assert "Average_Forgetting/eval_phase/test_stream" in names["metrics"]
+
+
+def test_the_guide_shows_the_script_and_its_other_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    *parts, subclass, contract = examples("docs/own-method.md")
+    assert (ROOT / "strategies/own_method.py").read_text().endswith("\n\n".join(parts))
+    names = {"DualPrompt": DualPrompt}
+    exec(subclass + contract, names)
+    assert make(names["Decayed"], decay=0.5).train(colour_benchmark().train_stream[0])
+    names["TestMyMethod"]().test_a_checkpoint_goes_on_exactly_and_predicts_alike(tmp_path)
+
+
+def test_the_commands_in_python(backbone_name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,), names = examples("docs/command-line.md"), {}
+    tiny = f'"tasks": 2, "backbone": {backbone_name!r}, "image_size": 16'
+    exec(code.replace('"tasks": 2', tiny), names)
+    assert names["results"].settings["projection"]["enabled"]
+    assert len(names["by_folder"]) == 4

@@ -173,7 +173,10 @@ def _of_class(strategy: Any) -> Method:
         for method in _METHODS:
             if method.strategy.endswith(f":{strategy.__name__}"):
                 return method
-    options.specs()  # Its mistakes are reported before anything is loaded.
+    try:
+        options.specs()
+    except TypeError as error:  # A mistake in its options is the user's, not a crash of ours.
+        raise ValueError(error) from None
     return Method(strategy.__name__, options, strategy, getattr(strategy, "Model", None))
 
 

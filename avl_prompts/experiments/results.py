@@ -83,7 +83,8 @@ def with_absent(settings: Mapping[str, Any], meant: Mapping[str, Any]) -> dict[s
         if not group:
             settings.setdefault(name, value)
         elif settings.get(group) or group not in PLUGINS:
-            settings[group] = {name: value} | (settings.get(group) or {})
+            settings[group] = dict(settings.get(group) or {})
+            settings[group].setdefault(name, value)
     return settings
 
 

@@ -29,7 +29,7 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
     `optimizer`, `plugins`, `evaluator`, and Avalanche's `eval_every` and `peval_mode`.
     """
 
-    Model: ClassVar[type[PromptModel]] = PromptModel
+    Model: ClassVar[type[PromptModel]]
     Options: ClassVar[type[PromptOptions]] = PromptOptions
     options: PromptOptions
     model: PromptModel
@@ -60,6 +60,8 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         return super().needs_boundaries or next(iter(own), None)
 
     def build_model(self, backbone: str | nn.Module, classes: Any, dtype: torch.dtype) -> Any:
+        if not hasattr(self, "Model"):
+            raise ValueError(f"{type(self).__name__} needs a Model, the class of a PromptModel")
         check_nothing_to_train(backbone)
         distributed.join(self.device)
         model = self.Model.build(backbone, classes, self.options, dtype).to(self.device)

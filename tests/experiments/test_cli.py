@@ -245,3 +245,16 @@ def test_one_evaluation_at_the_end_gives_the_same_accuracy(run):
 def test_parsing_the_arguments_does_not_load_torch():
     code = "import sys, avl_prompts.cli; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("method", ["l2p", "dualprompt", "clip"])
+def test_any_plugin_joins_any_prompt_method(run, out, method):
+    plugins = "--projection.threshold 0.7 --contrast.enabled True --statistics.size 16"
+    settings = run(method, "--tasks", "2", *plugins.split(), "--prompts.drift-limit", "1e-6")[
+        "settings"
+    ]
+    assert (settings["projection"]["threshold"], settings["statistics"]["size"]) == (0.7, 16)
+    events = EventAccumulator(str(out / "tensorboard")).Reload()
+    tags = {tag.split("/")[0] for tag in events.Tags()["scalars"]}
+    assert {"Projection_Rank", "Loss_Contrast"} <= tags
+    assert events.Scalars("Drift_Limit/Move")[-1].value <= 1e-6

@@ -143,3 +143,25 @@ def test_every_published_figure_has_a_command_on_its_own_protocol():
         assert cell.shares_protocol(
             vars(settings) | {"image_size": 224, "method": settings.method.name}
         )
+
+
+def test_a_shared_option_tunes_plugins_and_one_in_quotes_adds_them():
+    entries = [
+        "l2p",
+        "l2p-pgp",
+        "best",
+        "dualprompt --contrast.weight 1 --prompts.drift-limit 1",
+        "ewc",
+    ]
+    shared = "--projection.threshold 0.7 --prompts.drift-limit 0.2 --data digits --out out"
+    runs = parse(["compare", *entries, *shared.split()])
+    assert [run.plugins for run in runs] == [[], ["projection"], ["statistics"], ["contrast"], []]
+    assert [run.options.get("prompts.drift_limit") for run in runs] == [None, None, 0.2, 1, None]
+    runs = parse(
+        ["compare", "l2p", "clip", "ewc", "--projection.enabled", "True", *shared.split()[4:]]
+    )
+    assert [with_presets(run).keywords("projection") for run in runs[:2]] == [
+        {},
+        {"threshold": 0.9},
+    ]
+    assert [run.plugins for run in runs] == [["projection"], ["projection"], []]

@@ -2,11 +2,10 @@ import json
 import random
 import shlex
 import signal
-from typing import get_args
 
 import pytest
 import torch
-from avl_prompts.experiments.methods import PromptMethod
+from helpers import PROMPT_NAMES
 from processes import command_until, run_processes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -19,7 +18,7 @@ from avl_prompts.storage.files import sole_writer
 
 STREAM = "--scenario task-free --epochs 4 --save-every 5 --consolidate-every 4"
 RUNS = [
-    *(method for method in get_args(PromptMethod) if method not in ("best", "zero-shot")),
+    *(method for method in PROMPT_NAMES if method not in ("best", "zero-shot")),
     "best --statistics.size 32 --prompts.drift-limit 0.001 --prompts.schedule cosine",
     f"best --statistics.size 32 --projection.threshold 0.6 --contrast.weight 1 {STREAM}",
     "l2p-pgp --scenario online --consolidate-every 3",

@@ -109,6 +109,6 @@ def test_a_dualprompt_state_dict_restores_its_predictions():
 
 
 def test_models_and_backbones_do_not_import_avalanche():
-    modules = ", ".join(f"avl_prompts.models.{name}" for name in ("l2p", "dualprompt", "single"))
+    modules = ", ".join(f"avl_prompts.methods.{name}" for name in ("l2p", "dualprompt", "single"))
     code = f"import sys, {modules}; print('avalanche' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -68,7 +68,7 @@ def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
     parts = {"statistics": {"enabled": True}, "prompts": {"drift_limit": 0.05}}
     write_run(tmp_path / "b", "best", 50.0, contrast={"weight": 1}, **parts)
     labels = [row["method"] for row in report(tmp_path)]
-    assert labels == ["best (contrast.weight=1)", "single (statistics.enabled=True)"]
+    assert labels == ["best (contrast.weight=1)", "single (statistics.size=9)"]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
     [
         ({"prompts": {"drift_limit": 0.05}}, "best"),
         ({"prompts": {"drift_limit": None}}, "best (prompts.drift_limit=off)"),
-        ({"prompts": {}}, "best (prompts.drift_limit=off)"),
+        ({"statistics": {"enabled": False}}, "best (statistics.enabled=False)"),
         ({"prompts": {"drift_limit": None}, "scenario": "online"}, "best"),
         (
             {"prompts": {"drift_limit": 0.05, "first_task_only": True}},
@@ -85,7 +85,7 @@ def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
     ],
 )
 def test_a_removed_part_is_named_too(tmp_path, settings, label):
-    write_run(tmp_path / "a", "best", 50.0, **settings)
+    write_run(tmp_path / "a", "best", 50.0, **{"statistics": {"enabled": True}} | settings)
     assert [row["method"] for row in report(tmp_path)] == [label]
 
 

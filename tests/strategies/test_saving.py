@@ -131,7 +131,7 @@ def altered(model, name):
         (CLIPPrompt, lambda: {"backbone": altered(tiny_clip(), "text_projection")}, "another"),
         (CLIPPrompt, lambda: {"class_names": list("abcdef")}, "must begin with"),
         (L2P, lambda: {"image_size": 32}, r"image_size was \[16, 16\]"),
-        (L2P, lambda: {"top_k": 2}, r"prompts\.top_k was 5 and is now 2"),
+        (L2P, lambda: {"top_k": 2}, r"top_k was 5 and is now 2"),
         (L2P, lambda: {"pool_size": 6}, "pool_size was 10"),
         (L2P, lambda: {"num_classes": 4}, "has 6 classes"),
         (L2P, lambda: {"lr": 0.5}, r"lr was 0\.001875 and is now 0\.5.*allow"),
@@ -217,7 +217,7 @@ def test_a_setting_that_the_user_names_is_not_taken_from_the_checkpoint(tmp_path
     plugin = GradientProjectionPlugin()
     with pytest.raises(ValueError, match="keys was 'learned' and is now 'solved'"):
         make(DualPrompt, keys="solved", plugins=[plugin]).load(tmp_path)
-    assert not plugin.protect_values
+    assert not plugin.options.protect_values
     with pytest.raises(ValueError, match="protect_values was True and is now False"):
         make(DualPrompt, plugins=[GradientProjectionPlugin(protect_values=False)]).load(tmp_path)
 
