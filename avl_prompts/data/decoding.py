@@ -36,14 +36,23 @@ class Facts(NamedTuple):
     """The depth that its values need, if it is stored with more than 8 bits."""
     digest: int
     """Of its pixels."""
+    square: Tensor | None = None
+    """What `read_file` gives for the side that was asked for."""
 
 
-def inspect_file(path: Path) -> Facts:
-    """Decodes the whole file, so that a broken one is found before training."""
+def inspect_file(path: Path, side: int | None = None) -> Facts:
+    """Decodes the whole file, so that a broken one is found before training.
+
+    Only an 8-bit image that fills a square of `side` gets one. How the others are read depends on
+    the rest of their dataset.
+    """
     image, values = _decode(path)
     depth = None if values is None else _depth_of(values)
     content = image.convert("RGBA").tobytes() if values is None else values.tobytes()
-    return Facts(min(image.size), depth, xxhash.xxh3_64_intdigest(content, seed=image.width))
+    digest = xxhash.xxh3_64_intdigest(content, seed=image.width)
+    if side is None or depth is not None or min(image.size) < side:
+        return Facts(min(image.size), depth, digest)
+    return Facts(min(image.size), depth, digest, _fitted(image, (side, side)))
 
 
 def read_file(

@@ -12,7 +12,8 @@ from avalanche.benchmarks.utils.classification_dataset import (
 )
 from torch import Tensor
 
-from avl_prompts.data.loader import BatchLoader
+from avl_prompts.data.gathering import as_selection
+from avl_prompts.data.loader import BatchLoader, as_stream_piece
 
 
 def is_online(experience: Any) -> bool:
@@ -40,7 +41,7 @@ def stream_length(experience: Any) -> int | None:
 def with_dataset(experience: Any, dataset: Any) -> Any:
     """A copy of the experience. The benchmark's own stays as it is."""
     experience = copy(experience)
-    experience._dataset = dataset
+    experience._dataset = as_stream_piece(dataset) if is_online(experience) else dataset
     return experience
 
 
@@ -81,10 +82,14 @@ def image_batches(dataset: Any, batch_size: int, device: torch.device) -> Iterat
 def item_labels(dataset: Any, with_tasks: bool) -> list[tuple[int, int]]:
     """The (class, task) pair of each item. Without `with_tasks`, every task is 0.
 
-    They come from the dataset's attributes where these match what it yields. A dataset without
-    them, or with a target transform, is read in full.
+    Of our own images, none is read. Otherwise the pairs come from the dataset's attributes where
+    these match what it yields. A dataset without them, or with a target transform, is read in full.
     """
     dataset = dataset.eval()
+    if (selection := as_selection(dataset)) and len(selection.columns) > with_tasks:
+        classes, last = selection.columns[0], selection.columns[-1]
+        known_tasks = map(whole_number, last) if with_tasks else [0] * len(dataset)
+        return list(zip(map(whole_number, classes), known_tasks, strict=True))
 
     def yielded(index: int) -> tuple[int, int]:
         item = dataset[index]

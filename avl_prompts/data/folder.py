@@ -3,13 +3,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import xxhash
 
-from avl_prompts.data.decoding import Facts, inspect_file, read_file
+from avl_prompts.data.cache import PixelCache
+from avl_prompts.data.decoding import Facts, read_file
 from avl_prompts.data.files import FileFinder, plain_name
 from avl_prompts.data.images import ImageData, Images
 from avl_prompts.data.layout import Layout, find_layout
@@ -29,8 +29,9 @@ def load_folder(
     seed: int,
     split: Split | None,
     bit_depth: int | None,
+    cache_mb: float,
 ) -> ImageData:
-    """Index `root`, and check that every image in use can be read. Files are read on demand.
+    """Index `root`, and check that every image in use can be read.
 
     All images become squares of one size: the longest shorter side among them, up to `max_side`.
     """
@@ -47,11 +48,14 @@ def load_folder(
         test = replace(test, split_by_default=split is None)
     skipped = finder.skipped | _strays(root, layout)
     train, test = train.first_per_class(train_per_class), test.first_per_class(test_per_class)
-    facts = _inspect([*train.items, *test.items])
+    paths = [*train.items, *test.items]
+    cache = PixelCache(paths, max_side, cache_mb)
+    facts = _inspect(paths, cache)
     side = min(max(found.shorter_side for found in facts.values()), max_side)
-    depth = _bit_depth(facts, bit_depth)
-    read = partial(read_file, shape=(side, side), bit_depth=depth)
-    train, test = (replace(images, read=read, bit_depth=depth) for images in (train, test))
+    if side < max_side:  # No image filled that square, so the cache is still empty.
+        cache = PixelCache(paths, side, cache_mb)
+    cache.bit_depth = depth = _bit_depth(facts, bit_depth)
+    train, test = (replace(images, read=cache, bit_depth=depth) for images in (train, test))
     summary = [_counts(root, len(names), train, test), *layout.notes]
     summary += [_skips(skipped), _copies(train, test, facts)]
     if depth is not None:
@@ -87,10 +91,10 @@ def _strays(root: Path, layout: Layout) -> set[Path]:
     return {path for parent in parents for path in parent.iterdir() if path.is_file()}
 
 
-def _inspect(paths: list[Path]) -> dict[Path, Facts]:
+def _inspect(paths: list[Path], cache: PixelCache) -> dict[Path, Facts]:
     chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
     with ThreadPoolExecutor(_DECODERS) as pool:
-        found = pool.map(lambda chunk: {path: inspect_file(path) for path in chunk}, chunks)
+        found = pool.map(lambda chunk: {path: cache.inspect(path) for path in chunk}, chunks)
         return {path: facts for chunk in found for path, facts in chunk.items()}
 
 

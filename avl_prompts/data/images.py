@@ -1,7 +1,7 @@
 """Labelled images as uint8 tensors, ready for Avalanche's benchmark builders."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset
+
+from avl_prompts.data.cache import PixelCache
 
 
 def held_out(images: int) -> int:
@@ -37,6 +39,19 @@ class Images(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.read(self.items[index]), self.targets[index]
+
+    def gather(self, indices: Sequence[int], threads: int = 0) -> Tensor:
+        """Those images as one tensor. So many threads decode the files that are not cached."""
+        items = [self.items[index] for index in indices]
+        if isinstance(self.read, PixelCache):
+            return self.read.gather(items, threads)
+        return torch.stack([self.read(item) for item in items])
+
+    def count_undecoded(self, indices: Sequence[int]) -> int:
+        """How many of those images are neither in memory nor cached."""
+        if isinstance(self.read, PixelCache):
+            return self.read.count_missing([self.items[index] for index in indices])
+        return 0 if self.read is torch.from_numpy else len(indices)
 
     def first_per_class(self, count: int | None) -> Self:
         if count is None:
@@ -125,17 +140,31 @@ class ImageData:
 
     def fingerprint(self) -> str:
         """Changes with the classes and the images of either set, but not with their folder."""
-        return _fingerprint(self.class_names, self.train, self.test)
+        return replace(self, pool=None).fingerprints()[0]
 
     def pool_fingerprint(self) -> str | None:
         """The same for every seed."""
-        return None if self.pool is None else _fingerprint(self.class_names, self.pool)
+        return None if self.pool is None else self.fingerprints()[1]
+
+    def fingerprints(self) -> tuple[str, str | None]:
+        """The two above, from one reading of the training files."""
+        own, pooled = (xxhash.xxh3_64(json.dumps(self.class_names).encode()) for _ in range(2))
+        own.update(json.dumps(self.train.targets).encode())
+        unread = deque(self.train.items)
+        if self.pool is not None:
+            pooled.update(json.dumps(self.pool.targets).encode())
+            for item in self.pool.items:  # The training images come in the pool's order.
+                pooled.update(content := _content(item))
+                if unread and unread[0] is item:
+                    own.update(content)
+                    unread.popleft()
+        for item in unread:
+            own.update(_content(item))
+        own.update(json.dumps(self.test.targets).encode())
+        for item in self.test.items:
+            own.update(_content(item))
+        return own.hexdigest(), None if self.pool is None else pooled.hexdigest()
 
 
-def _fingerprint(names: list[str], *splits: Images) -> str:
-    digest = xxhash.xxh3_64(json.dumps(names).encode())
-    for split in splits:
-        digest.update(json.dumps(split.targets).encode())
-        for item in split.items:
-            digest.update(item.read_bytes() if isinstance(item, Path) else item.tobytes())
-    return digest.hexdigest()
+def _content(item: Any) -> bytes:
+    return item.read_bytes() if isinstance(item, Path) else item.tobytes()

@@ -1,13 +1,24 @@
 """Minibatches that are the same for any number of loader workers and of processes."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, get_worker_info
 
 from avl_prompts import distributed
+from avl_prompts.data.gathering import Selection, as_selection
 from avl_prompts.distributed import Shard
+
+_WORTH_WORKERS = 1024  # Images. Starting and ending processes would outweigh loading fewer.
+
+
+def as_stream_piece(dataset: Any) -> Any:
+    """A copy that tells `BatchLoader` that it is one of many, each with a loader of its own."""
+    dataset = copy(dataset)
+    dataset.is_stream_piece = True
+    return dataset
 
 
 class BatchLoader(DataLoader):
@@ -15,6 +26,9 @@ class BatchLoader(DataLoader):
 
     Only a `training` loader draws from the global random state, so evaluating never alters
     training. Without `sharded`, every rank gets whole minibatches.
+
+    `num_workers` processes start only for a pass that gains from them: not for our own images
+    once few are left to decode, which as many threads then do, nor for a short piece of a stream.
     """
 
     def __init__(
@@ -34,10 +48,13 @@ class BatchLoader(DataLoader):
         order = RandomSampler(dataset) if shuffle else range(len(dataset))
         self._batches = BatchSampler(order, batch_size, drop_last)
         self._epoch: list[Any] = [None] * len(self._batches)
+        self._workers = options.get("num_workers", 0)
+        self._is_stream_piece = getattr(dataset, "is_stream_piece", False)
+        self._selection = selection = as_selection(dataset)
         super().__init__(
-            _Seeded(dataset),
+            _Seeded(dataset) if selection is None else _Gathered(selection, self._workers),
             batch_sampler=self._epoch,
-            collate_fn=dataset.collate_fn,
+            collate_fn=dataset.collate_fn if selection is None else list,
             generator=torch.Generator(),
             **options,
         )
@@ -53,8 +70,30 @@ class BatchLoader(DataLoader):
         for number, indices in enumerate(self._batches):
             shards.append(Shard(len(indices), *self._place))
             self._epoch[number] = [(seed, indices[row]) for row in shards[-1].rows or [0]]
+        self.num_workers = self._workers if self._workers and self._gains_from_workers() else 0
         for self.shard, batch in zip(shards, super().__iter__(), strict=True):
             yield batch
+
+    def _gains_from_workers(self) -> bool:
+        indices = [index for batch in self._epoch for _, index in batch]
+        if self._selection is not None:
+            return self._selection.count_undecoded(indices) >= _WORTH_WORKERS
+        return not self._is_stream_piece or len(indices) >= _WORTH_WORKERS
+
+
+class _Gathered(Dataset):
+    """Gives collated minibatches. No transform runs, so nothing is drawn."""
+
+    def __init__(self, selection: Selection, threads: int) -> None:
+        self.selection = selection
+        self.threads = threads
+
+    def __len__(self) -> int:
+        return len(self.selection.rows)
+
+    def __getitems__(self, keys: list[tuple[int, int]]) -> list[Any]:
+        threads = self.threads if get_worker_info() is None else 0
+        return self.selection.minibatch([index for _, index in keys], threads)
 
 
 class _Seeded(Dataset):

@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,7 +35,7 @@ ARCHIVES = {
         "CUB_200_2011",
     ),
 }
-_TINY_SIDE = 64
+TINY_SIDE = 64
 
 _Files = Mapping[str, list[Path]]  # By class, in label order.
 
@@ -53,7 +52,7 @@ def cifar100(folder: Path) -> ImageData:
     return ImageData(next(splits), next(splits), train.classes)
 
 
-def imagenet_r(folder: Path, side: int, test_list: Path | None) -> ImageData:
+def imagenet_r(folder: Path, test_list: Path | None) -> ImageData:
     """Without a list, each class's test images are those whose names hash lowest."""
     files = FileFinder().classes(folder)
     if test_list is None:
@@ -68,10 +67,10 @@ def imagenet_r(folder: Path, side: int, test_list: Path | None) -> ImageData:
     assert isinstance(info, dict)
     readme = folder / "README.txt"  # The archive's own names. Many copies have lost the file.
     names = info | dict(_pairs(readme) if readme.exists() else ())
-    return _split(files, tested, [_first_name(names.get(wnid, wnid)) for wnid in files], side)
+    return _split(files, tested, [_first_name(names.get(wnid, wnid)) for wnid in files])
 
 
-def tiny_imagenet(folder: Path, side: int) -> ImageData:
+def tiny_imagenet(folder: Path) -> ImageData:
     """The test set is the labelled `val` images."""
     files = FileFinder().classes(folder / "train")
     tested = set()
@@ -82,10 +81,10 @@ def tiny_imagenet(folder: Path, side: int) -> ImageData:
         tested.add(path)
     words = dict(_pairs(folder / "words.txt"))
     names = [_first_name(words.get(wnid, wnid)) for wnid in files]
-    return _split(files, tested, names, min(side, _TINY_SIDE))
+    return _split(files, tested, names)
 
 
-def cub200(folder: Path, side: int) -> ImageData:
+def cub200(folder: Path) -> ImageData:
     """Whole photographs, not the bounding boxes."""
     paths = {key: folder / "images" / name for key, name in _pairs(folder / "images.txt")}
     trains = dict(_pairs(folder / "train_test_split.txt"))
@@ -95,10 +94,11 @@ def cub200(folder: Path, side: int) -> ImageData:
     for path in sorted(paths.values()):
         files.setdefault(path.parent.name, []).append(path)
     names = [_first_name(name.partition(".")[2]) for name in files]
-    return _split(files, {paths[key] for key in paths if trains[key] != "1"}, names, side)
+    return _split(files, {paths[key] for key in paths if trains[key] != "1"}, names)
 
 
-def _split(files: _Files, tested: Collection[Path], names: list[str], side: int) -> ImageData:
+def _split(files: _Files, tested: Collection[Path], names: list[str]) -> ImageData:
+    """`load_images` gives these images their size and their cache."""
     labelled = [(path, label) for label, paths in enumerate(files.values()) for path in paths]
     if missing := [path for path, _ in labelled if not path.is_file()]:
         raise ValueError(f"The dataset lacks {len(missing)} image(s), such as {missing[0]}")
@@ -108,8 +108,7 @@ def _split(files: _Files, tested: Collection[Path], names: list[str], side: int)
         labels = [label for _, label in rows]
         if empty := sorted(set(range(len(files))) - set(labels)):
             raise ValueError(f"The class {list(files)[empty[0]]} has no {split} image")
-        read = partial(read_file, shape=(side, side))
-        splits.append(Images([path for path, _ in rows], labels, read))
+        splits.append(Images([path for path, _ in rows], labels, read_file))  # type: ignore[arg-type]
     return ImageData(splits[0], splits[1], names)
 
 

@@ -1,6 +1,7 @@
 """Datasets by name or by folder."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,8 +10,9 @@ import torch
 from avalanche.benchmarks.datasets import default_dataset_location
 from sklearn.datasets import load_digits
 
-from avl_prompts.checks import check_choice, check_counts
+from avl_prompts.checks import check_choice, check_counts, check_non_negative
 from avl_prompts.data import papers
+from avl_prompts.data.cache import PixelCache
 from avl_prompts.data.catalogue import NAMES, check_source
 from avl_prompts.data.decoding import BIT_DEPTHS
 from avl_prompts.data.folder import Split, load_folder
@@ -28,6 +30,7 @@ def load_images(
     seed: int = 0,
     split: Split | None = None,
     bit_depth: int | None = None,
+    cache_mb: float = 8192,
     verbose: bool = True,
 ) -> ImageData:
     """Load a named dataset or a folder of class folders as uint8 images.
@@ -44,16 +47,20 @@ def load_images(
             go, and tests about a fifth of each class. "exact" tests exactly a fifth.
         bit_depth: The real depth of a folder's 16-bit files. By default the least that holds
             all of their values.
+        cache_mb: Decoded files are kept in a temporary file of at most so many MiB, for as long
+            as the images are in use. 0 decodes each file at every use.
         verbose: Print what was found in a folder and what was left out, which is also `summary`.
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
+    check_non_negative(cache_mb=cache_mb)
     check_source(source, test_list)
     check_choice("split", split or "stable", get_args(Split))
     if bit_depth not in (None, *BIT_DEPTHS):
         raise ValueError(f"bit_depth must be one of {BIT_DEPTHS}, got {bit_depth!r}")
     if source not in NAMES:
         options: Any = {"max_side": max_side, "seed": seed, "split": split, "bit_depth": bit_depth}
-        data = load_folder(Path(source).expanduser(), train_per_class, test_per_class, **options)
+        root = Path(source).expanduser()
+        data = load_folder(root, train_per_class, test_per_class, cache_mb=cache_mb, **options)
         if verbose:
             print(data.summary, file=sys.stderr)
         return data
@@ -63,13 +70,17 @@ def load_images(
     root = Path(download_dir or default_dataset_location(avalanches)).expanduser()
     folder = papers.ARCHIVES[source].fetch(root)
     if source == "cifar100":
-        data = papers.cifar100(folder)
-    elif source == "imagenet-r":
+        return papers.cifar100(folder).first_per_class(train_per_class, test_per_class)
+    if source == "imagenet-r":
         listed = None if test_list is None else Path(test_list).expanduser()
-        data = papers.imagenet_r(folder, max_side, listed)
+        data = papers.imagenet_r(folder, listed)
+    elif source == "cub200":
+        data = papers.cub200(folder)
     else:
-        data = (papers.cub200 if source == "cub200" else papers.tiny_imagenet)(folder, max_side)
-    return data.first_per_class(train_per_class, test_per_class)
+        data, max_side = papers.tiny_imagenet(folder), min(max_side, papers.TINY_SIDE)
+    data = data.first_per_class(train_per_class, test_per_class)
+    cache = PixelCache([*data.train.items, *data.test.items], max_side, cache_mb)
+    return replace(data, train=replace(data.train, read=cache), test=replace(data.test, read=cache))
 
 
 def _digits() -> ImageData:
