@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,9 +44,9 @@ class PixelCache:
 
     def __call__(self, path: Path) -> Tensor:
         if self._holds(path):
-            channels = torch.from_numpy(self._pixels.read(self._row_of[path]))
+            channels = self._pixels.read(self._row_of[path])
             # Channels last in memory, as when decoded: how transforms round depends on it.
-            return torch.stack(tuple(channels), dim=-1).permute(2, 0, 1)
+            return torch.from_numpy(np.stack(tuple(channels), axis=-1)).permute(2, 0, 1)
         started_ns = time.time_ns()
         pixels = read_file(path, self.shape, self.bit_depth)
         self._keep(path, pixels, started_ns)
