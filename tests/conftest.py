@@ -11,6 +11,8 @@ from hypothesis import settings
 
 from avl_prompts.data.papers import ARCHIVES
 
+pytest_plugins = ["simulated_cuda.plugin"]
+
 for name, archive in ARCHIVES.items():  # No test may reach a real host: `serve` sets a real port.
     ARCHIVES[name] = replace(archive, url=f"http://127.0.0.1:0/{archive.url.rpartition('/')[2]}")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
