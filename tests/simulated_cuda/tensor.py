@@ -4,11 +4,10 @@ import copy
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from simulated_cuda import generators, waits
 from simulated_cuda.devices import with_index
-from simulated_cuda.kernels import kernel_for
+from simulated_cuda.kernels import attention, kernel_for
 from simulated_cuda.placement import check_devices
 
 _CPU = torch.device("cpu")
@@ -20,6 +19,8 @@ class SimulatedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if torch.is_inference_mode_enabled():
+            return _run_for_inference(func, args, kwargs or {})
         return run(func, args, kwargs or {})
 
     def __repr__(self):
@@ -73,8 +74,23 @@ def run(func, args, kwargs):
     if not writes:
         return out if device == _CPU else _wrap(out, device)
     if reshapes or "out" in kwargs:
-        return return_and_correct_aliasing(func, args, kwargs, _wrap(out, device))
+        written = args[0] if reshapes else kwargs["out"]
+        if written.is_cuda:  # It takes on the new shape of its numbers.
+            torch._C.TensorBase.data.__set__(written, _wrap(written.numbers, device))
+        return written
     return args[0] if out is host_args[0] else _wrap(out, device)
+
+
+def _run_for_inference(func, args, kwargs):
+    """Without autograd, composite operations arrive whole."""
+    if func is torch.ops.aten.scaled_dot_product_attention.default:
+        return attention(*args, **kwargs)
+    if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return out
+    if func.is_view and not args[0].is_inference():  # Then neither is its view.
+        with torch.inference_mode(False), torch.no_grad():
+            return run(func, args, kwargs)
+    return run(func, args, kwargs)
 
 
 def _describe(func):

@@ -38,7 +38,9 @@ def makes_host_wait(func, args, kwargs):
         non_blocking = args[2] if len(args) > 2 else False
         return _copy_waits(args[1], args[0].device, non_blocking)
     if name == "_to_copy":
-        return _copy_waits(args[0], kwargs.get("device", args[0].device), kwargs.get("non_blocking"))
+        return _copy_waits(
+            args[0], kwargs.get("device", args[0].device), kwargs.get("non_blocking")
+        )
     if name in INDEXING:
         return _indexing_waits(*args[1:3])
     if name == "repeat_interleave":
