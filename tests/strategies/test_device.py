@@ -1,20 +1,25 @@
 """A training step neither waits for the device nor makes tensors on another."""
 
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
 from avalanche.training.plugins.evaluation import default_evaluator
-from helpers import METHODS, Hooks, both_plugins, colour_benchmark, colour_images, make
+from helpers import METHODS, Hooks, both_plugins, colour_benchmark, colour_images, make, tiny_vit
+from simulated_cuda.steps import watch_last_step
+from simulated_cuda.waits import count_waits
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from avl_prompts import (
     L2P,
+    BestPrompt,
+    ClassStatisticsPlugin,
     SinglePrompt,
+    baselines,
     make_evaluator,
 )
 
@@ -48,20 +53,7 @@ def train_watched(method, watch, **options):
     strategy = make(method, plugins=both_plugins(), **options)
     stream = colour_benchmark().train_stream
     strategy.train(stream[:2])
-
-    def watched(batches):
-        first, last = batches
-        yield first
-        with watch():
-            yield last
-
-    with ExitStack() as cleanup:  # Or a failure would leave the watch on for later tests.
-
-        def wrap_loader(strategy):
-            strategy.dataloader = cleanup.enter_context(closing(watched(strategy.dataloader)))
-
-        strategy.plugins.insert(0, Hooks(before_training_epoch=wrap_loader))
-        strategy.train(stream[2])
+    watch_last_step(strategy, stream[2], watch)
     assert strategy.clock.train_iterations == 6
 
 
@@ -143,6 +135,32 @@ def test_a_cuda_step_never_synchronises(method, precision):
     train_watched(method, watch, device="cuda", precision=precision)
     if method in (L2P, SinglePrompt):
         train_online_watched(method, watch, device="cuda", precision=precision)
+
+
+def waits_in_a_cuda_step(method, **options):
+    """By source line, in the second task."""
+    strategy = make(method, backbone=tiny_vit(depth=1), device="cuda", precision="auto", **options)
+    stream = colour_benchmark().train_stream
+    strategy.train(stream[0])
+    return watch_last_step(strategy, stream[1], count_waits)
+
+
+@pytest.mark.cuda
+def test_the_recipes_cuda_step_never_waits():
+    assert waits_in_a_cuda_step(BestPrompt, plugins=[ClassStatisticsPlugin(32)]) == {}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", [baselines.Naive, baselines.Replay])
+def test_a_baselines_cuda_step_never_waits(method):
+    """Avalanche's own penalties and losses do wait, in the other baselines."""
+    assert waits_in_a_cuda_step(method) == {}
+
+
+@pytest.mark.cuda
+def test_a_plugins_wait_in_a_cuda_step_is_counted():
+    reads_loss = Hooks(after_backward=lambda strategy: strategy.loss.item())
+    assert waits_in_a_cuda_step(L2P, plugins=[reads_loss]).total() == 1
 
 
 @pytest.mark.cuda
