@@ -45,6 +45,13 @@ def precision_of(dtype: torch.dtype) -> Precision:
     return "bf16" if dtype == torch.bfloat16 else "fp32"
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without making the host wait for CUDA, which takes a tensor in pinned memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

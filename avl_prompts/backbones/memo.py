@@ -19,8 +19,14 @@ class BatchMemo:
         self._results: dict[str, Tensor] = {}
 
     def get(self, name: str, batch: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        if batch is not self._batch or batch._version != self._version or batch.requires_grad:
+        if not self._holds(batch):
             return compute(batch)
         if name not in self._results:
             self._results[name] = compute(batch)
         return self._results[name]
+
+    def known(self, name: str, batch: Tensor) -> Tensor | None:
+        return self._results.get(name) if self._holds(batch) else None
+
+    def _holds(self, batch: Tensor) -> bool:
+        return batch is self._batch and batch._version == self._version and not batch.requires_grad

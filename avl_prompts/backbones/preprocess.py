@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
+from avl_prompts.backbones.hardware import to_device
 from avl_prompts.checks import check_fractions
 
 Augment = Callable[[Tensor, tuple[int, int]], Tensor]
@@ -53,7 +54,7 @@ class Preprocess(nn.Module):
 
     def forward(self, x: Tensor, augment: Augment | None = None) -> Tensor:
         self._check(x)
-        x = x.to(self.mean.device)
+        x = to_device(x, self.mean.device)
         if x.dtype == torch.uint8:
             return self.from_pixels(x.float(), augment)
         if self.float_scale is not None and x.shape[2:] != self.size:

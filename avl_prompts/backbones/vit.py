@@ -12,6 +12,7 @@ from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
 from avl_prompts.backbones.frozen import Frozen, probe_image
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.memo import BatchMemo
+from avl_prompts.backbones.patch_dropout import drop_patches
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts
 from avl_prompts.backbones.weights import use_activation
@@ -69,21 +70,32 @@ class FrozenViT(Frozen):
 
     def embed(self, images: Tensor) -> Tensor:
         """Class, register and patch tokens with their positions: (batch, tokens, width)."""
-        return self._memo.get("tokens", images, self._embed)
+        return self._memo.get("kept", images, self._all_tokens)
 
     def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens, and the unprompted feature by which an image picks its prompts."""
-        tokens = self.embed(images)
-        return tokens, self._memo.get("query", images, lambda _: self(tokens.detach()))
+        tokens = self._all_tokens(images)
+        query = self._memo.get("query", images, lambda _: self(tokens.detach()))
+        return self._memo.get("kept", images, lambda _: tokens), query
 
-    def hold(self, images: Tensor | None, query: Tensor | None = None) -> None:
+    def hold(
+        self, images: Tensor | None, query: Tensor | None = None, keep_patches: float = 1.0
+    ) -> None:
         """Compute this very batch's tokens and query at most once, until the next call.
 
-        A `query` that is given is not computed at all.
+        A `query` that is given is not computed at all. `embed` gives a random share
+        `keep_patches` of this batch's patches, while its query is that of all.
         """
         self._memo.hold(images)
         if images is not None and query is not None:
             self._memo.get("query", images, lambda _: query)
+        if images is not None and keep_patches < 1:
+            kept = drop_patches(self._all_tokens(images), self.vit.num_prefix_tokens, keep_patches)
+            self._memo.get("kept", images, lambda _: kept)
+
+    def held_query(self, images: Tensor) -> Tensor | None:
+        """None unless it is known for this very batch, which a plugin may have changed since."""
+        return self._memo.known("query", images)
 
     def patches(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.vit.num_prefix_tokens :]
@@ -122,6 +134,9 @@ class FrozenViT(Frozen):
                 f"Layer index {', '.join(map(repr, bad))} is beyond the backbone, "
                 f"whose {self.depth} layers are numbered 0 to {self.depth - 1}"
             )
+
+    def _all_tokens(self, images: Tensor) -> Tensor:
+        return self._memo.get("tokens", images, self._embed)
 
     def _embed(self, images: Tensor) -> Tensor:
         return self.vit._pos_embed(

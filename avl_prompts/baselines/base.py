@@ -36,8 +36,10 @@ class Baseline(Strategy):
         return keywords | {"model": self.network, "criterion": loss}
 
     def forward(self) -> torch.Tensor:
-        logits = self.model(self.mb_x)
-        return logits if self.is_training else self._masked_logits(logits)
+        if not self.is_training:
+            return self._masked_logits(self.model(self.mb_x))
+        with self.network.backbone.keeping_patches(self.options.keep_patches):
+            return self.model(self.mb_x)
 
     @contextmanager
     def _guarding(self) -> Iterator[None]:

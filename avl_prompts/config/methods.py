@@ -17,8 +17,9 @@ _IMAGENET_R = {"epochs": 50, "contrast.weight": 1.0, "contrast.previous_weight":
 @dataclass(frozen=True, kw_only=True)
 class L2POptions(PromptOptions):
     PRESETS: ClassVar[Presets] = {
+        "paper": {"prompts.query_per": "step"},
         "imagenet-r": _IMAGENET_R
-        | {"lr": 0.0003125, "prompts.top_k": 1, "prompts.prompt_length": 30}
+        | {"lr": 0.0003125, "prompts.top_k": 1, "prompts.prompt_length": 30},
     }
 
     pool_size: int = option(10, check=check_counts, grows=True)
@@ -31,6 +32,11 @@ class L2POptions(PromptOptions):
     """The weight of the loss that pulls keys towards queries."""
     diversify: bool = False
     """Steer training away from the prompts that earlier tasks used most."""
+    query_per: Literal["task", "step"] = option(
+        "task", kind="training", absent="step", first_default="step"
+    )
+    """Compute a training image's query once per task from the unaugmented image, or as the paper
+    does, at each step from the augmented one."""
     lr: float = 0.001875
     train_mb_size: int = 16
 
@@ -225,6 +231,6 @@ class ZeroShotOptions(CLIPOptions):
 
     @classmethod
     def flags(cls) -> dict[str, str]:
-        training = {"lr", "epochs", "batch_size", "min_crop_area", "flip"}
+        training = {"lr", "epochs", "batch_size", "min_crop_area", "flip", "keep_patches"}
         training |= {flag for flag in CLIPOptions.flags() if "." in flag} - {"clip.context"}
         return {flag: name for flag, name in super().flags().items() if flag not in training}

@@ -46,6 +46,10 @@ class TrainingOptions(Options):
     """Flip training images at random, unless `augment` is given."""
     test_crop: float = option(1.0, kind="training", flag="test_crop", check=check_fractions)
     """The central fraction of each side that unaugmented images keep."""
+    keep_patches: float = option(
+        1.0, kind="training", flag="keep_patches", check=check_fractions, notable=True
+    )
+    """The random share of each image's patches that a training step reads. Evaluation reads all."""
     max_grad_norm: float | None = option(1.0, kind="training", flag=None, check=check_positive)
     """The gradient's norm is clipped to this. None turns clipping off."""
     float_images: Any = option("auto", kind="incidental", flag=None)

@@ -1,16 +1,14 @@
 """Read Avalanche experiences, whichever benchmark builder made them."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from copy import copy
 from typing import Any
 
-import torch
 from avalanche.benchmarks import OnlineCLExperience
 from avalanche.benchmarks.utils import DataAttribute
 from avalanche.benchmarks.utils.classification_dataset import (
     TaskAwareSupervisedClassificationDataset,
 )
-from torch import Tensor
 
 from avl_prompts.data.gathering import as_selection
 from avl_prompts.data.loader import BatchLoader, as_stream_piece
@@ -71,12 +69,6 @@ def with_label_attributes(dataset: Any) -> Any:
 def ordered_loader(dataset: Any, batch_size: int, **options: Any) -> BatchLoader:
     """Whole minibatches in order, on every rank."""
     return BatchLoader(dataset, batch_size, sharded=False, **options)
-
-
-def image_batches(dataset: Any, batch_size: int, device: torch.device) -> Iterator[Tensor]:
-    """The dataset's images on `device`, with its evaluation transforms."""
-    for batch in ordered_loader(dataset.eval(), batch_size):
-        yield batch[0].to(device)
 
 
 def item_labels(dataset: Any, with_tasks: bool) -> list[tuple[int, int]]:

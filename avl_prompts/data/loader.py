@@ -42,7 +42,10 @@ class BatchLoader(DataLoader):
         drop_last: bool = False,
         **options: Any,
     ) -> None:
+        self.source = dataset
         self.shard = Shard()
+        self.indices: list[int] = []
+        """In `source`, of the images that were last yielded."""
         self._training = training
         self._place = (distributed.rank(), distributed.world_size()) if sharded else (0, 1)
         order = RandomSampler(dataset) if shuffle else range(len(dataset))
@@ -71,7 +74,8 @@ class BatchLoader(DataLoader):
             shards.append(Shard(len(indices), *self._place))
             self._epoch[number] = [(seed, indices[row]) for row in shards[-1].rows or [0]]
         self.num_workers = self._workers if self._workers and self._gains_from_workers() else 0
-        for self.shard, batch in zip(shards, super().__iter__(), strict=True):
+        for shard, keys, batch in zip(shards, self._epoch, super().__iter__(), strict=True):
+            self.shard, self.indices = shard, [index for _, index in keys]
             yield batch
 
     def _gains_from_workers(self) -> bool:

@@ -12,7 +12,8 @@ from avl_prompts.training.base import Strategy
 
 
 def describe(settings: RunSettings, data: ImageData, strategy: Strategy) -> dict[str, Any]:
-    method, backbone, fingerprint = settings.method, strategy.network.backbone, data.fingerprint()
+    method, backbone = settings.method, strategy.network.backbone
+    fingerprint, pooled = data.fingerprints()
     record = {field.name: getattr(settings, field.name) for field in fields(Settings)}
     record |= dict.fromkeys(("prompts", *PLUGINS, "clip", "baseline"))
     record |= dict.fromkeys(("epochs", "min_crop_area", "flip", "recent_batches"))
@@ -20,14 +21,16 @@ def describe(settings: RunSettings, data: ImageData, strategy: Strategy) -> dict
         group, _, name = flag.rpartition(".")
         record[group or name] = (record.get(group) or {}) | {name: value} if group else value
     record |= (
-        {"recent_batches": None} if settings.stream.has_boundaries else {"epochs": settings.epochs}
+        {"recent_batches": None}
+        if settings.stream.has_boundaries
+        else {"epochs": 1 if settings.stream.single_pass else settings.epochs}
     )
     record |= {
         "method": method.name,
         "seed": settings.seed,
         "defaults_version": settings.defaults_version,
         "data_fingerprint": fingerprint,
-        "source_fingerprint": data.pool_fingerprint() or fingerprint,
+        "source_fingerprint": pooled or fingerprint,
         "split": None if settings.split == "stable" or data.pool is None else settings.split,
         "image_size": strategy.preprocess.size[0],
         "device": str(strategy.device),

@@ -84,6 +84,7 @@ def _load_data(settings: RunSettings, max_side: int) -> ImageData:
         seed=settings.seed,
         split=settings.split or ("exact" if first_release else "stable"),
         bit_depth=settings.bit_depth or (16 if first_release else None),
+        cache_mb=settings.cache_mb,
         verbose=False,
     ).first_classes(settings.first_classes)
     return data.validation(train) if settings.validation and train else data

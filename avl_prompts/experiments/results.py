@@ -16,7 +16,7 @@ from avl_prompts.storage.upgrades import upgraded_run_settings
 FORMAT_VERSION = 1
 # These settings say where and how fast a run happens, not what it computes.
 INCIDENTAL: tuple[str, ...] = (
-    *("out", "resume", "overwrite", "workers", "device", "compile"),
+    *("out", "resume", "overwrite", "workers", "cache_mb", "device", "compile"),
     # The effects of these are among the other settings.
     *("data", "download_dir", "test_list", "preset", "defaults_version", "consolidate_every"),
     *("source_fingerprint", "resumed_in", "own_method"),

@@ -66,6 +66,8 @@ class Settings:
     """Flip training images at random. Unset: True, but False for best and for digits."""
     test_crop: float | None = None
     """The central fraction of each side that test images keep. Unset: 1. The papers use 0.875."""
+    keep_patches: float | None = None
+    """Train on this random share of each image's patches, which is faster. Unset: all."""
     consolidate_every: int | None = None
     """Online and task-free: the updates between a plugin's consolidations. Unset: the plugin's."""
     recent_batches: int | None = None
@@ -82,6 +84,8 @@ class Settings:
     """Compile the frozen backbone, and on CUDA run it as CUDA graphs."""
     workers: int = 0
     """Processes that load images. Worth raising for a folder of large images on a GPU."""
+    cache_mb: int = 8192
+    """The disk space for a folder's decoded images, in a temporary file. 0 turns this off."""
     download_dir: Path | None = None
     """Where a named dataset is kept, or found. Unset: with Avalanche's datasets."""
     save_every: int = 500
@@ -105,6 +109,7 @@ class Settings:
         )
         check_positive(lr=self.lr, epochs=self.epochs)
         check_fractions(min_crop_area=self.min_crop_area, test_crop=self.test_crop)
+        check_fractions(keep_patches=self.keep_patches)
         if self.workers < 0:
             raise ValueError("workers must be at least 0")
         check_choice("preset", self.preset, (None, "paper", "paper-dino", "paper-sam", "small"))

@@ -98,13 +98,9 @@ class DualPromptModel(PromptModel):
         weight, key_images = self.options.key_loss_weight, self.options.key_images
         if weight is None:
             return self.backbone(self.backbone.embed(x), self.edits(x)), 0.0
-        if key_images is None:
-            tokens, queries = self.backbone.embed_and_query(x)
-        else:
-            tokens = self.backbone.embed(x)
-            queries = self.backbone(tokens[:key_images].detach())
+        _, queries = self.backbone.embed_and_query(x if key_images is None else x[:key_images])
         distance = cosine_distances(queries, self._active_experts()[-1].key[None]).mean()
-        return self.backbone(tokens, self.edits(x)), weight * distance
+        return self.backbone(self.backbone.embed(x), self.edits(x)), weight * distance
 
     def learned_parameters(self) -> int:
         unused = self.experts[self.experts_used :].parameters()

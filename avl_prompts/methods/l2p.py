@@ -22,6 +22,10 @@ class L2PModel(PromptModel):
         sizes = options.pool_size, options.top_k, options.prompt_length
         self.pool = PromptPool(backbone.width, *sizes, options.diversify)
 
+    @property
+    def trains_on_fixed_queries(self) -> bool:
+        return self.options.query_per == "task"
+
     def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
         tokens, queries = self.backbone.embed_and_query(x)
         prompts, _ = self.pool(queries)

@@ -58,6 +58,11 @@ class PromptModel(FeatureModel):
             FrozenViT(backbone, image_size=size, dtype=dtype, test_crop=crop), classes, options
         )
 
+    @property
+    def trains_on_fixed_queries(self) -> bool:
+        """Whether a step's queries are those of the unaugmented images, computed once per task."""
+        return False
+
     def edits(self, x: Tensor) -> Mapping[int, Edit]:
         """The changes to the backbone's layers for the images `x`."""
         return {}

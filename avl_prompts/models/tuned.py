@@ -1,5 +1,8 @@
 """A timm ViT whose own weights train, for the baselines."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.block import fuses_attention
 from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.patch_dropout import drop_patches
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.models.feature_model import FeatureModel, linear_head
 
@@ -32,6 +36,16 @@ class TunedViT(nn.Module):
             self.vit.requires_grad_(True)
         self.preprocess = preprocess_for(self.vit, test_crop)
         self.dtype = dtype
+
+    @contextmanager
+    def keeping_patches(self, share: float) -> Iterator[None]:
+        """Within it, a pass reads a random `share` of each image's patches."""
+        with ExitStack() as hooks:
+            if share < 1:
+                drop = partial(drop_patches, others=self.vit.num_prefix_tokens, share=share)
+                hook = self.vit.norm_pre.register_forward_pre_hook(lambda _, x: drop(*x))
+                hooks.enter_context(hook)
+            yield
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.preprocess.normalised(x).float()

@@ -15,7 +15,7 @@ from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.optimizers import add_parameters
 from avl_prompts.plugins.drift_limit import DriftLimit
 from avl_prompts.training.absent_classes import skipping_absent_classes
-from avl_prompts.training.queries import QueryCache
+from avl_prompts.training.queries import QueryCache, TaskQueries
 from avl_prompts.training.rollback import RollsBack
 from avl_prompts.training.saving import Saves
 from avl_prompts.training.seen_classes import TaskLoss
@@ -42,7 +42,8 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.queries = QueryCache(self.options.query_cache_mb)
-        self.caches = [self.queries]
+        self._task_queries = TaskQueries()
+        self.caches = [self.queries, self._task_queries]
         if self.options.compile:  # Other sizes are rare, and each would be compiled on its own.
             place = distributed.rank(), distributed.world_size()
             full = self.train_mb_size, self.eval_mb_size
@@ -143,10 +144,17 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         distributed.copy_from_main(self.model.parameters())
         super()._before_training(**kwargs)
 
+    def _train_cleanup(self) -> None:
+        self._task_queries.clear()
+        super()._train_cleanup()
+
     def _before_forward(self, **kwargs: Any) -> None:
         super()._before_forward(**kwargs)
         self._claim_optimizer_state()
-        self.model.backbone.hold(self.mb_x)  # A plugin's own pass then repeats no query.
+        # A plugin's own pass then repeats no query, and meets the same patches.
+        queries = self.model.backbone.held_query(self.mb_x)
+        with distributed.own_random_state(self.device, -1 - self.clock.train_iterations):
+            self.model.backbone.hold(self.mb_x, queries, self.options.keep_patches)
 
     def _unpack_minibatch(self) -> None:
         if distributed.world_size() > 1:
@@ -156,12 +164,14 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         backbone = self.model.backbone
         if backbone.compiled_sizes and self.device.type == "cuda":
             torch.compiler.cudagraph_mark_step_begin()
-        reuses = self.model.uses_query and not self.is_training
-        key = self.queries.key(self.mb_x) if reuses else None
+        images, reuses = self.mb_x, self.model.uses_query and not self.is_training
+        key = self.queries.key(images) if reuses else None
         super()._unpack_minibatch()
+        x = self.mb_x
         if key is not None:
-            x = self.mb_x
             backbone.hold(x, self.queries.get(key, lambda: backbone.embed_and_query(x)[1]))
+        elif self.is_training and self.model.trains_on_fixed_queries:
+            backbone.hold(x, self._task_queries.of_minibatch(self, images))
 
     def _for_metrics(self, logits: Tensor) -> Tensor:
         """From here on, logits and labels are those of all processes, so any metric is right."""
