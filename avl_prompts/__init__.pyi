@@ -23,6 +23,7 @@ from .models.blocks import Prefixes as Prefixes
 from .models.blocks import PromptTokens as PromptTokens
 from .models.prompt_model import PromptModel as PromptModel
 from .models.protocol import Prompt as Prompt
+from .passes import ImageSet as ImageSet
 from .plugins.base import StatefulPlugin as StatefulPlugin
 from .plugins.class_statistics import ClassStatisticsPlugin as ClassStatisticsPlugin
 from .plugins.contrast.plugin import PromptContrastPlugin as PromptContrastPlugin
@@ -34,7 +35,6 @@ from .strategies import DualPrompt as DualPrompt
 from .strategies import SinglePrompt as SinglePrompt
 from .strategies import ZeroShotCLIP as ZeroShotCLIP
 from .training.template import PromptTemplate as PromptTemplate
-from .view import ImageSet as ImageSet
 from .view import StrategyView as StrategyView
 
 __version__: str

@@ -30,6 +30,8 @@ def join(device: torch.device) -> None:
     """Meet the other processes that torchrun started, unless the program already has."""
     if world_size() == 1:
         return
+    if device.type == "mps":
+        raise ValueError("Several processes need CPUs or CUDA devices, not mps")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
@@ -104,6 +106,11 @@ class Shard:
     @property
     def weight(self) -> float:
         return len(self.rows) / self.total
+
+    def own(self, whole: Tensor) -> Tensor:
+        if self.ranks == 1:
+            return whole
+        return whole[self.rows.start : self.rows.stop] if self.rows else whole[:1]
 
     def gather(self, own: Tensor) -> Tensor:
         """The rows of all ranks, for a loss that every rank computes in full.

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from avl_prompts.backbones.frozen import Frozen
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-_ENTERED = (nn.Module, Optimizer, LRScheduler, SimpleNamespace)
+_ENTERED = (nn.Module, Optimizer, LRScheduler, SimpleNamespace, torch.amp.GradScaler)
 _LEFT_ALONE = (
     *(Frozen, BaseLogger, type),
     *(Dataset, AvalancheDataset, DataLoader, MultiDatasetDataLoader),
@@ -48,9 +48,9 @@ class Snapshot:
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),
         ]
-        if device.type == "cuda":
-            state = torch.cuda.get_rng_state(device)
-            self._undo.append(partial(torch.cuda.set_rng_state, state, device))
+        if device.type != "cpu":
+            module = torch.get_device_module(device)
+            self._undo.append(partial(module.set_rng_state, module.get_rng_state(device), device))
         seen = {id(value) for value in skip}
         while pending:
             value = pending.pop()

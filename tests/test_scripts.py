@@ -88,7 +88,7 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
     def shrunk(job):
         for large, small in {"vit_tiny_patch16_224": "test_vit", "100, 64": "4, 4"}.items():
             job = job.replace(large, small)
-        return job.replace("10, 640", "3, 8")
+        return job.replace("10, 640", "3, 8").replace("[500]", "[20]").replace("[5000]", "[40]")
 
     monkeypatch.syspath_prepend(ROOT / "benchmarks/speed")
     monkeypatch.setattr("subprocess.check_output", in_this_process)
@@ -100,6 +100,8 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
     assert printed.count("\n| dualprompt-pgp |") == 1 + 3
     assert "no peer" in printed
     assert "| Extra passes |" in printed
+    assert printed.count("keep_patches=") == 4
+    assert "| All else |" in printed
 
 
 def test_the_task_free_script_logs_accuracy_along_the_stream(backbone_name, tmp_path, monkeypatch):

@@ -46,9 +46,9 @@ class TopkAccuracyPluginMetric(topk_acc.TopkAccuracyPluginMetric):
         logits: Tensor = strategy.mb_output.detach()
         labels, tasks = strategy.mb_y[:, None], strategy.mb_task_id
         best = logits.topk(min(self._metric.top_k, logits.shape[1]))
-        hits = ((best.indices == labels) & best.values.isfinite()).any(dim=1).double()
+        hits = ((best.indices == labels) & best.values.isfinite()).any(dim=1).cpu().double()
         for task in tasks.unique().tolist():
-            own = hits[tasks == task]
+            own = hits[tasks.cpu() == task]
             self._metric._topk_acc_dict[task].update(own.mean(), len(own))
 
 

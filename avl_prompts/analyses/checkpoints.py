@@ -12,8 +12,9 @@ from torch import Tensor
 
 from avl_prompts.checks import check_counts
 from avl_prompts.models.probing import HeadInput, evaluating
+from avl_prompts.passes import ImageSet
 from avl_prompts.plugins.contrast.plugin import PromptContrastPlugin
-from avl_prompts.view import ImageSet, StrategyView
+from avl_prompts.view import StrategyView
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from avl_prompts.data.experiences import item_labels
+from avl_prompts.passes import ImageSet
 from avl_prompts.training.intake import for_evaluation
 from avl_prompts.training.seen_classes import Origin, origin_of
 from avl_prompts.training.template import PromptTemplate
-from avl_prompts.view import ImageSet
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def prompt_usage(strategy: PromptTemplate, stream: Iterable[Any]) -> Tensor:
         torch.cat([model.selection(x) for x, _ in _batches(strategy, experience)])
         for experience in for_evaluation(strategy, stream)
     )
-    return torch.stack([chosen.double().mean(dim=0).cpu() for chosen in picks])
+    return torch.stack([chosen.cpu().double().mean(dim=0) for chosen in picks])
 
 
 @torch.no_grad()
@@ -81,7 +81,7 @@ def task_identification(strategy: PromptTemplate, stream: Iterable[Any]) -> Task
         batches = _batches(strategy, experience)
         found = [hits(x, y, teachers) for x, y in batches if teachers[y].max() >= 0]
         if found:
-            tasks.append(torch.cat(found).double().mean(dim=0).tolist())
+            tasks.append(torch.cat(found).cpu().double().mean(dim=0).tolist())
     if not tasks:
         raise UnknownTasks("The stream holds no class that the strategy has learned")
     return TaskIdentification(*map(fmean, zip(*tasks, strict=True)))
@@ -121,13 +121,5 @@ def _teachers(strategy: PromptTemplate, stream: list[Any]) -> Iterator[Tensor]:
 
 
 def _batches(strategy: PromptTemplate, experience: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each batch shares one query pass between all that is asked of it."""
-    dataset = experience.dataset
-    try:
-        for x, y, _ in ImageSet(
-            strategy, dataset, range(len(dataset)), strategy.eval_mb_size
-        ).batches():
-            strategy.model.backbone.hold(x)
-            yield x, y
-    finally:
-        strategy.model.backbone.hold(None)
+    images = ImageSet(strategy, experience.dataset, range(len(experience.dataset)))
+    return ((x, labels) for x, labels, _ in images.batches())

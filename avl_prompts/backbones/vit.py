@@ -1,6 +1,7 @@
 """A frozen timm ViT that takes prompt tokens and edits to its layers."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, get_args
 
 import torch
@@ -92,6 +93,16 @@ class FrozenViT(Frozen):
         if images is not None and keep_patches < 1:
             kept = drop_patches(self._all_tokens(images), self.vit.num_prefix_tokens, keep_patches)
             self._memo.get("kept", images, lambda _: kept)
+
+    @contextmanager
+    def holding(self, images: Tensor, query: Tensor | None) -> Iterator[None]:
+        """`hold`, after which the batch that was in hand is so again."""
+        outer, self._memo = self._memo, BatchMemo()
+        try:
+            self.hold(images, query)
+            yield
+        finally:
+            self._memo = outer
 
     def held_query(self, images: Tensor) -> Tensor | None:
         """None unless it is known for this very batch, which a plugin may have changed since."""

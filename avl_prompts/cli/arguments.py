@@ -70,7 +70,7 @@ class Predict:
     backbone: str | None = None
     """The backbone's name, if it has moved. Unset: the one that the checkpoint names."""
     device: str = "auto"
-    """cpu, cuda or cuda:N. auto is CUDA where there is one."""
+    """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
 
     def __post_init__(self) -> None:
         if not self.images:

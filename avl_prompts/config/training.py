@@ -8,7 +8,7 @@ from avl_prompts.checks import check_counts, check_fractions, check_non_negative
 from avl_prompts.config.options import Options, option
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Presets = Mapping[str, Mapping[str, Any]]
 
 
@@ -35,7 +35,8 @@ class TrainingOptions(Options):
     image_size: int | None = option(None, flag="image_size", check=check_counts)
     """The side that images are resized to. None is the backbone's own."""
     precision: Precision = option("auto", kind="training", flag="precision")
-    """The format of the backbone. "auto" is bf16 where the hardware has it."""
+    """The format of the backbone. "auto" is bf16 where the hardware has it, and otherwise fp32.
+    "fp16" is for GPUs without bf16, and scales the loss."""
     scenario: Literal["class", "task"] = option("class", flag=None)
     """With "class" all classes seen so far compete, and with "task" those of an image's task."""
     min_crop_area: float = option(

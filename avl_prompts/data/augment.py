@@ -27,46 +27,47 @@ class CropAndFlip:
         check_fractions(min_area=self.min_area)
 
     def __call__(self, x: Tensor, size: tuple[int, int]) -> Tensor:
-        if self.flip:
-            x = torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x.flip(-1), x)
-        _, left, top, right, bottom = self.boxes(x).unbind(dim=1)
-        rows = _resampling(top, bottom, x.shape[2], size[0])
-        columns = _resampling(left, right, x.shape[3], size[1])
-        return rows[:, None] @ x @ columns[:, None].mT
+        flipped = torch.rand(len(x), 1, 1, device=x.device) < 0.5 if self.flip else None
+        starts, lengths = self.boxes(x)
+        if (x.shape[2], size[0]) == (x.shape[3], size[1]):  # Then both axes share each operation.
+            columns, rows = _resampling(starts, lengths, x.shape[2], size[0])
+        else:
+            columns, rows = map(_resampling, starts, lengths, x.shape[:1:-1], size[::-1])
+        if flipped is not None:
+            columns = torch.where(flipped, columns.flip(-1), columns)
+        return rows[:, None] @ (x.flatten(1, 2) @ columns.mT).unflatten(1, x.shape[1:3])
 
-    def boxes(self, x: Tensor) -> Tensor:
-        """One row of (image index, left, top, right, bottom) per image."""
+    def boxes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each crop's left and top, and its width and height, both as (2, images)."""
         count, _, height, width = x.shape
-        index = torch.arange(count, device=x.device, dtype=x.dtype)[:, None]
+        whole = x.new_full((2, count, 1), height)
+        whole[0].fill_(width)
         if self.min_area == 1:  # With nothing drawn, any number of processes shuffle alike.
-            return torch.cat(
-                [index, *(torch.full_like(index, edge) for edge in (0, 0, width, height))], dim=1
-            )
+            return x.new_zeros(2, count), whole[..., 0]
         area = x.new_empty(count, _ATTEMPTS).uniform_(self.min_area, 1) * (height * width)
         ratio = x.new_empty(count, _ATTEMPTS).uniform_(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-        w, h = (area * ratio).sqrt(), (area / ratio).sqrt()
-        fits, first = ((w <= width) & (h <= height)).max(dim=1, keepdim=True)
-        w = torch.where(fits, w.gather(1, first), width)
-        h = torch.where(fits, h.gather(1, first), height)
-        left, top = torch.rand_like(w) * (width - w), torch.rand_like(h) * (height - h)
-        return torch.cat([index, left, top, left + w, top + h], dim=1)
+        sides = torch.stack([area * ratio, area / ratio]).sqrt()
+        fits, first = (sides <= whole).all(dim=0).max(dim=1, keepdim=True)
+        lengths = torch.where(fits, sides.gather(2, first.expand(2, -1, -1)), whole)
+        return (torch.rand_like(lengths) * (whole - lengths))[..., 0], lengths[..., 0]
 
 
-def _resampling(start: Tensor, stop: Tensor, pixels: int, size: int) -> Tensor:
-    """Per image, the (size, pixels) matrix that stretches its span along one axis to `size`.
+def _resampling(start: Tensor, length: Tensor, pixels: int, size: int) -> Tensor:
+    """For each span along one axis, the (size, pixels) matrix that stretches it to `size`.
 
     Each output is the mean of enough evenly spaced linear samples to skip no pixel. That is what
     torchvision's `roi_align` gives, which is unusably slow in CUDA's deterministic mode.
     """
-    step = ((stop - start) / size)[:, None, None]
-    samples = step.ceil()
-    outputs, centres = (torch.arange(n, device=start.device) for n in (size, pixels))
-    edges = start[:, None, None] - 0.5 + outputs[:, None] * step
-    weights = start.new_zeros(len(start), size, pixels)
-    for sample in range(math.ceil(pixels / size)):
-        places = (edges + (sample + 0.5) * step / samples).clamp(0, pixels - 1)
-        weights.addcmul_((1 - (places - centres).abs()).clamp(min=0), (sample < samples) / samples)
-    return weights
-
-
-PAPERS_AUGMENT = CropAndFlip()
+    step = (length / size)[..., None, None]
+    samples, most = step.ceil(), math.ceil(pixels / size)
+    numbers = torch.arange(max(size, pixels), device=start.device, dtype=start.dtype)
+    edges = torch.addcmul(start[..., None, None] - 0.5, numbers[:size, None], step)
+    places = torch.addcmul(edges, numbers[:most] + 0.5, step / samples).clamp_(0, pixels - 1)
+    shares = ((numbers[:most] < samples) / samples).expand_as(places)
+    # A sample lies between two pixels, and each of them gets its part of the sample's share.
+    left = places.long()
+    right_share = shares * places.frac()
+    weights = start.new_zeros(*start.shape, size, pixels + 1)
+    weights.scatter_add_(-1, left, shares - right_share)
+    weights[..., 1:].scatter_add_(-1, left, right_share)
+    return weights[..., :pixels]

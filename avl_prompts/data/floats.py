@@ -20,7 +20,9 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, mean: Any, std: Any) -> "Scale":
-        return cls(*(tuple(torch.as_tensor(v).flatten().double().tolist()) for v in (mean, std)))
+        return cls(
+            *(tuple(torch.as_tensor(v).flatten().cpu().double().tolist()) for v in (mean, std))
+        )
 
     def pixels(self, image: Tensor) -> Tensor:
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in self)

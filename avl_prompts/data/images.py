@@ -142,12 +142,8 @@ class ImageData:
         """Changes with the classes and the images of either set, but not with their folder."""
         return replace(self, pool=None).fingerprints()[0]
 
-    def pool_fingerprint(self) -> str | None:
-        """The same for every seed."""
-        return None if self.pool is None else self.fingerprints()[1]
-
     def fingerprints(self) -> tuple[str, str | None]:
-        """The two above, from one reading of the training files."""
+        """`fingerprint`, and for a folder that a seed splits, one that all seeds share."""
         own, pooled = (xxhash.xxh3_64(json.dumps(self.class_names).encode()) for _ in range(2))
         own.update(json.dumps(self.train.targets).encode())
         unread = deque(self.train.items)

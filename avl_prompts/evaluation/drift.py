@@ -5,7 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from avl_prompts.view import ImageSet, StrategyView
+from avl_prompts.passes import ImageSet
+from avl_prompts.view import StrategyView
 
 
 def collect_features(strategy: StrategyView, experience: Any) -> Tensor:

@@ -6,6 +6,7 @@ from avalanche.evaluation.metric_results import MetricValue
 from avalanche.evaluation.metric_utils import get_metric_name
 from torch import Tensor
 
+from avl_prompts.backbones.hardware import float64_device
 from avl_prompts.view import StrategyView
 
 
@@ -32,7 +33,8 @@ class EpochMetrics(PluginMetric):
     def after_update(self, strategy: StrategyView) -> None:
         labels = strategy.mb_y
         correct = (strategy.mb_output.argmax(dim=1) == labels).sum()
-        sums = torch.stack([strategy.loss.detach().sum() * len(labels), correct]).double()
+        sums = torch.stack([strategy.loss.detach().sum() * len(labels), correct])
+        sums = sums.double() if float64_device(sums.device) == sums.device else sums
         self._sums = sums if self._sums is None else self._sums + sums
         self._count += len(labels)
 

@@ -19,7 +19,8 @@ from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import Phase
 from avl_prompts.models.probing import evaluating
 from avl_prompts.models.prompt_model import PromptModel
-from avl_prompts.view import ImageSet, StrategyView
+from avl_prompts.passes import ImageSet
+from avl_prompts.view import StrategyView
 
 _TIMED_IMAGES = 256
 
@@ -127,6 +128,8 @@ def _inference_ms(strategy: StrategyView, experience: Any) -> float:
 
 def _hardware(device: torch.device) -> str:
     name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
+    if device.type == "mps":
+        name = "Apple GPU"
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     return name if (ranks := distributed.world_size()) == 1 else f"{ranks} processes, each {name}"

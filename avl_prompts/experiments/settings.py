@@ -77,9 +77,10 @@ class Settings:
     analyses: bool = False
     """Write figures of the feature space and of prompt selection to TensorBoard."""
     device: str = "auto"
-    """cpu, cuda or cuda:N. auto is CUDA where there is one."""
+    """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
     precision: Precision = "auto"
-    """The format of the frozen weights. auto is bf16 where the hardware has it."""
+    """The format of the frozen weights. auto is bf16 where the hardware has it, and otherwise fp32.
+    fp16 is for GPUs without bf16."""
     compile: bool = False
     """Compile the frozen backbone, and on CUDA run it as CUDA graphs."""
     workers: int = 0

@@ -1,10 +1,13 @@
 """A classifier solved in closed form from running sums of features."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from avl_prompts.backbones.hardware import as_float64, float64_device
 
 # Ridge penalties, as multiples of the Gram matrix's mean eigenvalue. Images that recur, as on a
 # task-free stream, pass for independent ones and would ask for less than is safe.
@@ -46,10 +49,14 @@ class ClassStatistics(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Scores near 1 for the class and 0 for others. They rank, and are not log-odds."""
-        return self.expand(features) @ (self.solve() if self.weight is None else self.weight)
+        weight = self.solve() if self.weight is None else self.weight
+        return (self.expand(features) @ weight).to(features.device)
 
     def expand(self, features: Tensor) -> Tensor:
-        reference = features.to(self.to_reference) @ self.to_reference[:-1] + self.to_reference[-1]
+        reference = (
+            features.to(self.gram.device).to(self.gram.dtype) @ self.to_reference[:-1]
+            + self.to_reference[-1]
+        )
         return (reference.to(self.projection) @ self.projection).relu()
 
     def clear(self) -> None:
@@ -61,7 +68,7 @@ class ClassStatistics(nn.Module):
     @torch.no_grad()
     def add(self, features: Tensor, labels: Tensor) -> None:
         expanded = self.expand(features).double()
-        targets = F.one_hot(labels, len(self.counts))
+        targets = F.one_hot(labels.to(self.counts.device), len(self.counts))
         self.gram.addmm_(expanded.T, expanded)
         self.sums.addmm_(targets.T.double(), expanded)
         self.counts += targets.sum(dim=0)
@@ -74,7 +81,7 @@ class ClassStatistics(nn.Module):
         The move is regressed on the new features with a ridge penalty, so directions that the
         images hardly span are taken to have stayed.
         """
-        move, after = (before - after).double(), after.double()
+        move, after = as_float64(before - after), as_float64(after)
         centred, eye = after - after.mean(dim=0), torch.eye(after.shape[1]).to(after)
         gram = centred.T @ centred
         penalty = (_DRIFT_PENALTY * gram.trace() / min(centred.shape)).clamp(min=1e-30)
@@ -119,6 +126,11 @@ class ClassStatistics(nn.Module):
         """
         counts = self.counts[self.counts > 0].double()
         return len(counts) * (counts.mean() / counts.reciprocal().mean()).sqrt()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """It stays on the CPU when its model moves to a device without float64."""
+        device = fn(self.projection.new_zeros(())).device
+        return super()._apply(fn if float64_device(device) == device else Tensor.cpu, recurse)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self.weight = None

@@ -75,7 +75,7 @@ class AFCLoss(Distillation):
         super().__init__()
         check_counts(width=width)
         self.register_buffer("importance", torch.ones(width))
-        self.register_buffer("squared_gradients", torch.zeros(width, dtype=torch.float64))
+        self.register_buffer("squared_gradients", torch.zeros(width))
 
     def observe(self, features: Tensor, task_loss: Tensor) -> None:
         (gradient,) = torch.autograd.grad(task_loss, features, retain_graph=True)

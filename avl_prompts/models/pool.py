@@ -43,7 +43,9 @@ class PromptPool(nn.Module):
             cost = cost * (self.earlier_uses + 1)  # The 1 keeps unused keys ranked by distance.
         chosen = self._cheapest(cost)
         if learning and self.training:  # A plugin's pass in evaluation mode is no use.
-            self.uses.index_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
+            self.uses += (
+                torch.zeros_like(cost, dtype=torch.bool).scatter_(1, chosen, True).sum(dim=0)
+            )
         # Unlike indexing, an embedding lookup sums its gradient in a fixed order.
         tokens = F.embedding(chosen, self.prompts.flatten(1))
         return tokens.view(len(queries), -1, self.keys.shape[1]), distances.gather(1, chosen).sum(1)

@@ -3,7 +3,8 @@
 from contextlib import ExitStack, closing
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from avl_prompts.backbones.hardware import total_memory
 from avl_prompts.config.plugins import StatisticsOptions
@@ -13,9 +14,10 @@ from avl_prompts.heads.statistics import ClassStatistics
 from avl_prompts.models.feature_model import FeatureModel
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
+from avl_prompts.passes import ImageSet, memo_of
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.plugins.preview import as_if_ended
-from avl_prompts.view import ImageSet, StrategyView
+from avl_prompts.view import StrategyView
 
 # For each entry of the Gram matrix: itself, two copies, the eigenvectors and their workspace.
 _SOLVING_BYTES = 6 * 8
@@ -108,7 +110,10 @@ class ClassStatisticsPlugin(StatefulPlugin):
         model, images = strategy.model, ImageSet.of_task(strategy, workers)
         head, count = self.options.head, self.options.drift_samples
         if has_moved(model, before):
-            labels, new, old = images[:count].collect(head_inputs(model, head, {}, before))
+            parts = self._measured(strategy, before)
+            done = sum(len(labels) for labels, *_ in parts)
+            parts += images[done:count].map(head_inputs(model, head, before, {}))
+            labels, old, new = map(torch.cat, zip(*parts, strict=True))
             solved.statistics.follow_drift(old, new)
             solved.update(new, labels)
             images = images[count:]
@@ -116,6 +121,14 @@ class ClassStatisticsPlugin(StatefulPlugin):
             solved.update(features, labels)
         if not solved.statistics.sums.isfinite().all():
             raise FloatingPointError("The features for the class statistics are not finite")
+
+    def _measured(self, strategy: StrategyView, before: Version) -> list[list[Tensor]]:
+        """The labels and the old and new features that the drift limit has left, if they hold."""
+        drift = memo_of(strategy).drift
+        if drift is None or self.options.head != "head" or has_moved(strategy.model, drift.after):
+            return []
+        same_start = all(torch.equal(value, before[name]) for name, value in drift.before.items())
+        return [[rows[: self.options.drift_samples] for rows in drift[2:]]] if same_start else []
 
     def _solved_head(self, model: nn.Module) -> SolvedHead | None:
         head, aside = find_head(model, self.options.head), self._set_aside

@@ -4,13 +4,16 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from avl_prompts.config.plugins import DriftLimitOptions
 from avl_prompts.data.experiences import is_online
-from avl_prompts.models.probing import head_inputs
+from avl_prompts.distributed import Shard
+from avl_prompts.models.probing import evaluating, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
+from avl_prompts.passes import Drift, ImageSet, memo_of
 from avl_prompts.plugins.base import StatefulPlugin
-from avl_prompts.view import ImageSet, StrategyView
+from avl_prompts.view import StrategyView
 
 _SAMPLES = 128
 _MARGIN = 0.95  # Each try aims a little under the limit, so that few are needed.
@@ -43,20 +46,30 @@ class DriftLimit(StatefulPlugin):
         before, self._before, self.unfinished = self._before, {}, False
         if not has_moved(strategy.model, before):
             return {}
-        kept = 1.0
-        while (move := _move(strategy, before, workers)) > self.options.limit:
+        model, kept = strategy.model, 1.0
+        # The images are read once, since a dataset's transform may be random.
+        batches = list(ImageSet.of_task(strategy, workers)[:_SAMPLES].batches())
+        old = _features(strategy, batches, before)
+        while (move := _move(old, new := _features(strategy, batches, {}))) > self.options.limit:
             share = _MARGIN * math.sqrt(self.options.limit / move)
             kept *= share
             for name, start in before.items():
-                parameter = strategy.model.get_parameter(name)
+                parameter = model.get_parameter(name)
                 parameter.copy_(start.lerp(parameter, share))
+        labels = torch.cat([shard.gather(labels) for _, labels, shard in batches])
+        memo_of(strategy).drift = Drift(before, current_version(model, "head"), labels, old, new)
         return {"Move": move, "Kept": kept}
 
 
-def _move(strategy: StrategyView, before: Version, workers: int) -> float:
-    """Both versions read each minibatch together, since a dataset's transform may be random."""
-    sample = ImageSet.of_task(strategy, workers)[:_SAMPLES]
-    _, old, new = sample.collect(head_inputs(strategy.model, "head", before, {}))
+def _features(
+    strategy: StrategyView, batches: list[tuple[Tensor, Tensor, Shard]], version: Version
+) -> Tensor:
+    read = head_inputs(strategy.model, "head", version)
+    with evaluating(strategy.model):
+        return torch.cat([shard.gather(read(x)[0]) for x, _, shard in batches])
+
+
+def _move(old: Tensor, new: Tensor) -> float:
     if (old == old[0]).all():  # One image has no variance to measure a move against.
         return 0.0
     return float((new - old).square().sum(dim=1).mean() / old.var(dim=0).sum())

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from avl_prompts.passes import memo_of
 from avl_prompts.snapshot import Snapshot
 from avl_prompts.view import StrategyView
 
@@ -20,7 +21,9 @@ def as_if_ended(strategy: StrategyView, workers: int) -> Iterator[None]:
     if not plugins:
         yield
         return
-    snapshot = Snapshot([strategy.model, *plugins], strategy.device, skip=[strategy])
+    snapshot = Snapshot(
+        [strategy.model, memo_of(strategy), *plugins], strategy.device, skip=[strategy]
+    )
     try:
         with torch.enable_grad():
             for plugin in plugins:

@@ -5,6 +5,7 @@ a class that arrives late starts from empty moments that the count takes for ful
 are then up to six times as large as the first classes' were, and it drowns them out.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,8 +30,9 @@ def skipping_absent_classes(optimizer: Optimizer, parameters: Iterable[Tensor]) 
     ]
     yield
     for parameter, group, start, old_state in before:
-        active = _non_zero_rows(parameter.grad)
-        state = optimizer.state[parameter]
+        active, state = _non_zero_rows(parameter.grad), optimizer.state[parameter]
+        if isinstance(optimizer, Adam) and not state:  # fp16 has skipped the very first step.
+            continue
         for name, old in old_state.items():
             state[name].copy_(torch.where(active, state[name], old))
         scale = _own_clock(state, active, *group["betas"]) if isinstance(optimizer, Adam) else 1
@@ -58,7 +60,11 @@ def _own_clock(state: dict[str, Any], active: Tensor, beta1: float, beta2: float
     state["row_steps"] += active
 
     def correction(steps: Tensor) -> Tensor:
-        steps = steps.double().clamp(min=1)
-        return (1 - beta2**steps).sqrt() / (1 - beta1**steps)
+        first, second = (-(steps.clamp(min=1) * _log(beta)).expm1() for beta in (beta1, beta2))
+        return second.sqrt() / first
 
     return correction(state["row_steps"]) / correction(state["step"])
+
+
+def _log(beta: float) -> float:
+    return math.log(beta) if beta else -math.inf

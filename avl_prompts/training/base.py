@@ -19,8 +19,8 @@ from avl_prompts.optimizers import adam
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.training.calls import CheckedCalls
 from avl_prompts.training.class_names import ClassNames
-from avl_prompts.training.guards import FiniteGuard
 from avl_prompts.training.keywords import adopt_keywords, avalanche_keywords
+from avl_prompts.training.numerics import StepGuard
 from avl_prompts.training.periodic import StreamPeriodicEval
 from avl_prompts.training.seen_classes import SeenClasses
 
@@ -110,7 +110,7 @@ class Strategy(CheckedCalls):
             self._default_augment = (
                 None if {"min_crop_area", "flip"} & {*keywords} else self.augment
             )
-        self._guard = FiniteGuard(device)
+        self._guard = StepGuard(device, self.network.backbone.dtype)
         for index, plugin in enumerate(self.plugins):
             if type(plugin) is PeriodicEval:
                 self.plugins[index] = StreamPeriodicEval(plugin.eval_every, plugin.peval_mode)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attributes
+from avl_prompts.backbones.hardware import as_current
 from avl_prompts.config.training import TrainingOptions
 from avl_prompts.data.experiences import is_online, with_attributes
 from avl_prompts.data.reader import ImageReader
@@ -42,7 +43,7 @@ class CheckedCalls(Minibatches):
         """
         check_keywords(kwargs, self.plugins)
         adapt_parts(self)
-        with new_metrics(self.evaluator) as metrics:
+        with as_current(self.device), new_metrics(self.evaluator) as metrics:
             try:
                 with self._guarding(), learning(self.network.identity):
                     self._train(experiences, eval_streams, **kwargs)
@@ -63,6 +64,7 @@ class CheckedCalls(Minibatches):
         experiences = list(for_evaluation(self, experiences))
         self.classes.check_evaluation(experiences)
         with (
+            as_current(self.device),
             as_if_ended(self, kwargs.get("num_workers", 0)),
             learning(None),
             new_metrics(self.evaluator) as metrics,

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avl_prompts import distributed
+from avl_prompts.backbones.hardware import to_device
 from avl_prompts.backbones.preprocess import Augment, Preprocess
 from avl_prompts.data.loader import BatchLoader
-from avl_prompts.training.guards import FiniteGuard
+from avl_prompts.training.numerics import StepGuard
 from avl_prompts.training.seen_classes import SeenClasses, masked_cross_entropy
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ else:
 class Minibatches(_Template):
     device: torch.device
     optimizer: Optimizer
+    mbatch: Any
     classes: SeenClasses
     preprocess: Preprocess
     augment: Augment | None
@@ -31,7 +33,7 @@ class Minibatches(_Template):
     unmasked_output: Tensor
     """An evaluation minibatch's logits, those of the classes that do not compete included."""
     _eval_loss: Tensor
-    _guard: FiniteGuard
+    _guard: StepGuard
     _default_augment: Augment | None = None
 
     def make_train_dataloader(
@@ -59,9 +61,13 @@ class Minibatches(_Template):
     def criterion(self) -> Tensor:
         return super().criterion() if self.is_training else self._eval_loss
 
+    def backward(self) -> None:
+        self._guard.backward(self.loss, self.optimizer, self.retain_graph)
+        self._share_gradients()
+        self._guard.unscale(self.optimizer)
+
     def optimizer_step(self) -> None:
-        self._guard.clip_and_record(self.loss, self._optimized(), self.max_grad_norm)
-        super().optimizer_step()
+        self._guard.step(self.loss, self.optimizer, self.max_grad_norm)
 
     def training_epoch(self, **kwargs: Any) -> None:
         super().training_epoch(**kwargs)
@@ -76,8 +82,8 @@ class Minibatches(_Template):
             self.model.train()
         super()._before_forward(**kwargs)
 
-    def _optimized(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
+    def _share_gradients(self) -> None:
+        """With the other processes, for a strategy that has any."""
 
     def _known_tasks(self) -> Tensor | None:
         return self.mb_task_id if self.classes.scenario == "task" else None
@@ -99,7 +105,7 @@ class Minibatches(_Template):
         streaming = self.online and self.is_training
         if streaming:
             self.classes.check_batch(self.mb_y)
-        super()._unpack_minibatch()
+        self.mbatch = [to_device(part, self.device) for part in self.mbatch]
         self.mbatch[0] = self._prepared(self.mbatch[0])
         self.mbatch[1] = self.mbatch[1].long()
         if streaming:

@@ -1,20 +1,13 @@
-"""Remember images' queries, which no training changes."""
+"""Remember test images' queries, which no training changes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
 import torch
 import xxhash
 from torch import Tensor
 
-from avl_prompts.backbones.hardware import to_device
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.data.loader import BatchLoader
-from avl_prompts.view import ImageSet
-
-if TYPE_CHECKING:
-    from avl_prompts.training.template import PromptTemplate
 
 
 class QueryCache:
@@ -55,27 +48,3 @@ class QueryCache:
         while self.size > self.limit:
             self.size -= self._queries.popitem(last=False)[1].nbytes
         return queries
-
-
-class TaskQueries:
-    """The queries of a task's unaugmented training images, computed before its first step."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._loader: BatchLoader | None = None
-        self._queries = torch.empty(0)
-
-    def of_minibatch(self, strategy: "PromptTemplate", images: Tensor) -> Tensor:
-        """`images` are the current minibatch's, before the strategy has augmented them."""
-        loader, backbone = strategy.dataloader, strategy.model.backbone
-        if strategy.online or not isinstance(loader, BatchLoader):  # Its images have no index.
-            return backbone.embed_and_query(images)[1]
-        if loader is not self._loader:
-            rows, size = range(len(loader.source)), strategy.eval_mb_size
-            task = ImageSet(strategy, loader.source, rows, size, loader.num_workers, shared=True)
-            # A view would keep all of its base alive.
-            _, self._queries = task.collect(lambda x: [backbone.embed_and_query(x)[1].clone()])
-            self._loader = loader
-        return self._queries[to_device(torch.tensor(loader.indices), strategy.device)]

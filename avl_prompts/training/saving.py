@@ -100,7 +100,12 @@ class Saves(Strategy):
             "metrics": metric_state(self.evaluator),
             "clock": {name: n for name, n in vars(self.clock).items() if isinstance(n, int)},
             "random": {"cpu": torch.get_rng_state()}
-            | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}),
+            | (
+                {}
+                if device.type == "cpu"
+                else {device.type: torch.get_device_module(device).get_rng_state(device)}
+            ),
+            "loss_scale": self._guard.scaler.state_dict(),
         }
 
     def _load_state(self, state: dict[str, Any]) -> None:
@@ -122,8 +127,10 @@ class Saves(Strategy):
         load_metric_state(self.evaluator, state["metrics"])
         vars(self.clock).update(state["clock"])
         torch.set_rng_state(state["random"]["cpu"])
-        if self.device.type == "cuda" and "cuda" in state["random"]:
-            torch.cuda.set_rng_state(state["random"]["cuda"], self.device)
+        if (device := self.device).type in state["random"].keys() - {"cpu"}:
+            torch.get_device_module(device).set_rng_state(state["random"][device.type], device)
+        if state["loss_scale"]:
+            self._guard.scaler.load_state_dict(state["loss_scale"])
 
     def _claim_optimizer_state(self) -> None:
         if self.optimizer_state.waiting:

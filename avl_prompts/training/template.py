@@ -13,13 +13,14 @@ from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.optimizers import add_parameters
+from avl_prompts.passes import ImageSet, TaskMemo
 from avl_prompts.plugins.drift_limit import DriftLimit
 from avl_prompts.training.absent_classes import skipping_absent_classes
-from avl_prompts.training.queries import QueryCache, TaskQueries
+from avl_prompts.training.numerics import optimized
+from avl_prompts.training.queries import QueryCache
 from avl_prompts.training.rollback import RollsBack
 from avl_prompts.training.saving import Saves
 from avl_prompts.training.seen_classes import TaskLoss
-from avl_prompts.view import ImageSet
 
 
 class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
@@ -37,13 +38,13 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
     loss: Tensor
     shard = Shard()
     """This process's rows of the current minibatch."""
+    task_memo: TaskMemo | None = None
     _method_loss: Tensor | float = 0.0
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.queries = QueryCache(self.options.query_cache_mb)
-        self._task_queries = TaskQueries()
-        self.caches = [self.queries, self._task_queries]
+        self.caches = [self.queries]
         if self.options.compile:  # Other sizes are rare, and each would be compiled on its own.
             place = distributed.rank(), distributed.world_size()
             full = self.train_mb_size, self.eval_mb_size
@@ -107,11 +108,10 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         loss, self._method_loss = super().criterion() + self._method_loss, 0.0
         return loss
 
-    def backward(self) -> None:
-        super().backward()
+    def _share_gradients(self) -> None:
         if self.shard.ranks > 1:
             self.loss = self.loss.detach()
-            gradients = [p.grad for p in self._optimized() if p.grad is not None]
+            gradients = [p.grad for p in optimized(self.optimizer) if p.grad is not None]
             self.shard.average([self.loss, *gradients])
             self.mb_output = self._for_metrics(self.mb_output.detach())
 
@@ -144,9 +144,13 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         distributed.copy_from_main(self.model.parameters())
         super()._before_training(**kwargs)
 
-    def _train_cleanup(self) -> None:
-        self._task_queries.clear()
-        super()._train_cleanup()
+    def train_dataset_adaptation(self, **kwargs: Any) -> None:
+        super().train_dataset_adaptation(**kwargs)
+        self._task_images, self.task_memo = self.adapted_dataset, TaskMemo()
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        super()._after_training_exp(**kwargs)
+        self._task_images = self.task_memo = None
 
     def _before_forward(self, **kwargs: Any) -> None:
         super()._before_forward(**kwargs)
@@ -171,7 +175,22 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         if key is not None:
             backbone.hold(x, self.queries.get(key, lambda: backbone.embed_and_query(x)[1]))
         elif self.is_training and self.model.trains_on_fixed_queries:
-            backbone.hold(x, self._task_queries.of_minibatch(self, images))
+            backbone.hold(x, self._fixed_queries(images))
+
+    def _fixed_queries(self, images: Tensor) -> Tensor:
+        """Of the minibatch's unaugmented `images`. The first step computes the whole task's."""
+        loader, embed_and_query = self.dataloader, self.model.backbone.embed_and_query
+        is_the_tasks = isinstance(loader, BatchLoader) and loader.source is self._task_images
+        if self.online or not is_the_tasks or self.task_memo is None:
+            return embed_and_query(images)[1]
+        if len(self.task_memo.known) < len(loader.source):
+            for _ in ImageSet.of_task(self, loader.num_workers).map(
+                lambda x: embed_and_query(x)[1:]
+            ):
+                pass
+        queries = self.task_memo.queries(loader.indices)
+        assert queries is not None
+        return queries
 
     def _for_metrics(self, logits: Tensor) -> Tensor:
         """From here on, logits and labels are those of all processes, so any metric is right."""

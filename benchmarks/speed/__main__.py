@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -19,7 +20,7 @@ import tyro
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 
 HERE = Path(__file__).parent
-Part = Literal["methods", "reuse", "projection", "contrast", "growth"]
+Part = Literal["task", "recipe", "methods", "reuse", "projection", "contrast", "growth"]
 Method = Literal["l2p", "dualprompt", "single", "contrastive", "best", "clip"]
 
 
@@ -64,6 +65,37 @@ class Benchmark:
         command = [sys.executable, str(HERE / "worker.py"), job]
         output = subprocess.check_output(command, env=os.environ | path, text=True)
         return json.loads(output.splitlines()[-1])
+
+
+def task(benchmark: Benchmark) -> Iterator[list[Any]]:
+    """With default settings, and the peer in the machine's fastest number format."""
+    yield ["A task of five epochs", "Images/s", "Ratio", "Peak GiB", "Ratio"]
+    jobs: dict[str, tuple[Any, ...]] = {}
+    if benchmark.peer.is_dir():
+        jobs["Avalanche's L2P"] = ("peer.task", benchmark.has_bf16)
+    if jobs and benchmark.has_bf16:
+        jobs["The same as shipped, in fp32"] = ("peer.task", False)
+    for share in (1, 0.5):
+        for method in ("l2p", "dualprompt"):
+            jobs[f"{method}, keep_patches={share}"] = ("ours.task", method, share)
+    peer = None
+    for name, job in jobs.items():
+        figures = benchmark.measure(*job)
+        peer = peer or (figures if job[0] == "peer.task" else None)
+        cells = (
+            (f"{v:.2f}", f"{v / peer[k]:.2f}" if peer else "no peer") for k, v in figures.items()
+        )
+        yield [name, *chain(*cells)]
+
+
+def recipe(benchmark: Benchmark) -> Iterator[list[Any]]:
+    """On a CPU with a small ViT, beside which the fixed costs weigh more."""
+    yield ["best: images in a task", "Five epochs, s", "Steps, s", "One pass, s", "All else"]
+    small = {} if benchmark.cuda else {"architecture": "vit_tiny_patch16_224", "image_size": 64}
+    for images in (500, 5000):
+        seconds = benchmark.measure("ours.recipe", images, batch_size=24, **small)
+        share = 1 - (seconds["steps"] + seconds["pass"]) / seconds["task"]
+        yield [images, *(f"{value:.1f}" for value in seconds.values()), f"{share:.1%}"]
 
 
 def methods(benchmark: Benchmark) -> Iterator[list[Any]]:

@@ -6,6 +6,7 @@ import open_clip
 import timm
 import torch
 from harness import Setup, now, throughput
+from tasks import around_the_steps, five_epochs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -35,8 +36,6 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
     else:
         options["backbone"] = timm.create_model(setup.architecture, img_size=setup.image_size)
         options["num_classes"] = classes
-    if method.startswith("dualprompt"):  # The plain version learns its keys too.
-        options |= DualPrompt.PAPER
     if method == "contrastive":
         options["plugins"] = [PromptContrastPlugin()]
     return STRATEGIES[method.removesuffix("-pgp")](
@@ -51,10 +50,20 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
 
 def measure(setup: Setup, method: str, precision: str, compile: bool) -> dict[str, float]:
     """Without query reuse, as in an image's first evaluation. The contrast has both terms."""
-    strategy = build(setup, method, precision=precision, compile=compile, query_cache_mb=0)
+    # The versions beside them learn their keys too, and compute a query in each step.
+    paper = STRATEGIES[method].PAPER if method in ("l2p", "dualprompt") else {}
+    strategy = build(setup, method, precision=precision, compile=compile, query_cache_mb=0, **paper)
     figures = throughput(strategy, setup, False, earlier_tasks=2 * (method == "contrastive"))
     rate = _matmul_rate(setup, strategy.model.backbone)
     return figures | {"ceiling": rate / _step_flops(strategy), "gflops": rate / 1e9}
+
+
+def task(setup: Setup, method: str, keep_patches: float) -> dict[str, float]:
+    return five_epochs(build(setup, method, keep_patches=keep_patches), setup, resize=False)
+
+
+def recipe(setup: Setup, images: int) -> dict[str, float]:
+    return around_the_steps(build(setup, "best"), setup, images)
 
 
 def _step_flops(strategy: Any) -> float:

@@ -4,9 +4,18 @@ import timm
 import torch
 from avalanche.training.supervised.l2p import LearningToPrompt
 from harness import Setup, quiet_default_evaluator, throughput
+from tasks import five_epochs
 
 
 def measure(setup: Setup, autocast: bool) -> dict[str, float]:
+    return throughput(build(setup, autocast), setup, resize=True)
+
+
+def task(setup: Setup, autocast: bool) -> dict[str, float]:
+    return five_epochs(build(setup, autocast), setup, resize=True)
+
+
+def build(setup: Setup, autocast: bool) -> LearningToPrompt:
     class Peer(LearningToPrompt):
         def forward(self) -> torch.Tensor:
             with torch.autocast(setup.device, torch.bfloat16, enabled=autocast):
@@ -14,7 +23,7 @@ def measure(setup: Setup, autocast: bool) -> dict[str, float]:
 
     if timm.__version__ != "0.6.13":
         raise RuntimeError(f"The peer needs timm 0.6.13, and found {timm.__version__}")
-    strategy = Peer(
+    return Peer(
         model_name=setup.architecture,
         pretrained=False,
         num_classes=100,
@@ -25,4 +34,3 @@ def measure(setup: Setup, autocast: bool) -> dict[str, float]:
         device=setup.device,
         evaluator=quiet_default_evaluator(),
     )
-    return throughput(strategy, setup, resize=True)

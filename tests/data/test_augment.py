@@ -13,9 +13,15 @@ def coordinates(count, height, width):
     return torch.stack([x, y]).repeat(count, 1, 1, 1)
 
 
+def boxes_of(augment, x):
+    """One row of (image index, left, top, right, bottom) per image."""
+    starts, lengths = augment.boxes(x)
+    return torch.cat([torch.arange(len(x))[None], starts, starts + lengths]).T
+
+
 @pytest.mark.parametrize("min_area", [0.05, 0.3])
 def test_crops_are_distributed_like_torchvisions(min_area):
-    boxes = CropAndFlip(min_area).boxes(torch.empty(1, 1, 300, 400).expand(4000, -1, -1, -1))
+    boxes = boxes_of(CropAndFlip(min_area), torch.empty(1, 1, 300, 400).expand(4000, -1, -1, -1))
     _, left, top, right, bottom = boxes.T
     assert boxes.min() >= 0
     assert right.max() <= 400.001
@@ -33,7 +39,7 @@ def test_crops_are_distributed_like_torchvisions(min_area):
 def test_each_image_shows_its_own_box():
     augment, x = CropAndFlip(flip=False), coordinates(6, 40, 60)
     torch.manual_seed(1)
-    boxes = augment.boxes(x)
+    boxes = boxes_of(augment, x)
     torch.manual_seed(1)
     crops = augment(x + 100 * torch.arange(6).view(6, 1, 1, 1), (8, 8))
     centres = (boxes[:, 1:3] + boxes[:, 3:]) / 2 + 100 * torch.arange(6)[:, None]
@@ -61,11 +67,12 @@ def test_shrinking_averages_fine_detail():
 
 @pytest.mark.parametrize("shape", [(8, 8), (32, 32), (50, 90), (100, 33)])
 @pytest.mark.parametrize("min_area", [0.05, 1.0])
-def test_crops_are_resampled_as_by_roi_align(shape, min_area):
+@pytest.mark.parametrize("size", [(32, 24), (24, 24)])
+def test_crops_are_resampled_as_by_roi_align(shape, min_area, size):
     augment, x = CropAndFlip(min_area, flip=False), 255 * torch.rand(16, 3, *shape)
     with torch.random.fork_rng(devices=[]):
-        expected = roi_align(x, augment.boxes(x), (32, 24), aligned=True)
-    torch.testing.assert_close(augment(x, (32, 24)), expected, atol=0.01, rtol=0)
+        expected = roi_align(x, boxes_of(augment, x), size, aligned=True)
+    torch.testing.assert_close(augment(x, size), expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.cuda

@@ -151,4 +151,5 @@ def test_fingerprints_hash_the_names_the_labels_and_the_files(folder, validation
     data = load_images(folder, split="exact")
     data = data.validation(2) if validation else data
     expected = digest(data.train, data.test), digest(data.pool)
-    assert data.fingerprints() == (data.fingerprint(), data.pool_fingerprint()) == expected
+    assert data.fingerprints() == expected
+    assert data.fingerprint() == expected[0]

@@ -121,7 +121,8 @@ def test_analyses_add_figures_and_change_no_result(run, out):
     assert drift == pytest.approx(plain["feature_drift"], rel=1e-3)
 
 
-def test_task_incremental_on_a_folder_with_workers(run, tmp_path):
+def test_task_incremental_on_a_folder_with_workers(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("avl_prompts.data.loader._WORTH_WORKERS", 0)
     for index, (image, label) in enumerate(zip(*colour_images(5, 10), strict=True)):
         (tmp_path / f"data/[red]{label}").mkdir(parents=True, exist_ok=True)
         to_pil_image(image).save(tmp_path / f"data/[red]{label}/{index}.png")

@@ -150,7 +150,8 @@ def test_two_runs_cannot_write_one_folder(command, tmp_path):
     assert not (tmp_path / "run/run.json").exists()
 
 
-def test_loader_workers_change_nothing(command, tmp_path):
+def test_loader_workers_change_nothing(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("avl_prompts.data.loader._WORTH_WORKERS", 0)
     main(command("dualprompt-pgp", "none"))
     main(command("dualprompt-pgp --workers 2", "two"))
     assert_same_run(tmp_path / "none", tmp_path / "two")

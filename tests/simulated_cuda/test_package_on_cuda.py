@@ -20,6 +20,7 @@ from helpers import (
     weights_of,
 )
 from torch.nn.utils import parameters_to_vector
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torchvision.transforms.functional import to_pil_image
 
@@ -30,6 +31,7 @@ from avl_prompts import (
     ClassStatisticsPlugin,
     CLIPPrompt,
     DualPrompt,
+    GradientProjectionPlugin,
     PromptContrastPlugin,
     SinglePrompt,
     ZeroShotCLIP,
@@ -37,7 +39,10 @@ from avl_prompts import (
     load_model,
     make_evaluator,
 )
+from avl_prompts.backbones import hardware
 from avl_prompts.cli import main
+from simulated_cuda.operations import OperationCount
+from simulated_cuda.steps import watch_last_step
 
 pytestmark = pytest.mark.cuda
 
@@ -209,3 +214,82 @@ def test_the_command_line_picks_the_gpu_and_predicts_on_it(backbone_name, tmp_pa
     main(["predict", out, data, "--device", "cuda"])
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert sum(row["image"].split("/")[-2] == row["class"] for row in rows) > 0.9 * 32
+
+
+@pytest.mark.parametrize("method", [DualPrompt, CLIPPrompt, baselines.Naive])
+def test_fp16_learns_what_fp32_does(method, gpu_without_bf16):
+    steps = []
+    for precision in ("fp32", "fp16"):
+        strategy = small(method, "cuda", precision=precision)
+        start = parameters_to_vector(strategy.model.parameters()).detach()
+        strategy.train(BENCHMARK.train_stream[0])
+        steps.append(parameters_to_vector(strategy.model.parameters()).detach() - start)
+    assert 0 < (steps[1] - steps[0]).norm() < 0.05 * steps[0].norm()
+
+
+def test_a_numbered_device_is_the_current_one_during_a_call(second_gpu):
+    current = []
+    note = Hooks(
+        before_forward=lambda _: current.append(torch.cuda.current_device()),
+        before_eval_forward=lambda _: current.append(torch.cuda.current_device()),
+    )
+    strategy = small(SinglePrompt, second_gpu, plugins=[note])
+    strategy.train(BENCHMARK.train_stream[0])
+    strategy.eval(BENCHMARK.test_stream[0])
+    assert (current, torch.cuda.current_device()) == ([1, 1], 0)
+
+
+def test_a_bad_step_of_fused_adam_changes_no_weight():
+    after = []
+
+    def spoil(strategy):
+        strategy.loss = strategy.loss * torch.nan
+
+    hooks = Hooks(before_backward=spoil, after_update=lambda s: after.append(weights_of(s.model)))
+    strategy = small(SinglePrompt, "cuda", optimizer=None, plugins=[hooks])
+    before = weights_of(strategy.model)
+    with pytest.raises(FloatingPointError):
+        strategy.train(BENCHMARK.train_stream[0])
+    assert_close(after, [before], atol=0, rtol=0)
+
+
+class NoFloat64OnDevice(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+            assert not result.is_cuda, f"{func} made float64 on the device"
+        return result
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_a_device_without_float64_such_as_apples_learns_alike(online, monkeypatch, tmp_path):
+    def learn(device):
+        first, second = (
+            split_online_stream([task], 8, seed=0) if online else task
+            for task in BENCHMARK.train_stream
+        )
+        for task in (first, second):
+            plugins = all_plugins(consolidate_every=1)
+            strategy = small(SinglePrompt, device, plugins=plugins, drift_limit=1.0)
+            if task is second:
+                strategy.load(tmp_path)
+            strategy.train(task)
+            strategy.save(tmp_path)
+        load_model(tmp_path, backbone=tiny_vit(depth=2), device=device)(colour_images()[0])
+        return logits_of(strategy)
+
+    expected = learn("cpu")
+    with pytest.raises(AssertionError, match="made float64"), NoFloat64OnDevice():
+        learn("cuda")
+    monkeypatch.setattr(hardware, "_WITHOUT_FLOAT64", {"cuda"})
+    with NoFloat64OnDevice():
+        assert_close(learn("cuda"), expected, atol=2e-3, rtol=0)
+
+
+def test_a_step_of_dualprompt_with_projection_has_few_operations_outside_the_blocks():
+    plugins = [GradientProjectionPlugin()]
+    strategy = make(DualPrompt, device="cuda", precision="auto", plugins=plugins)
+    first, second, _ = colour_benchmark().train_stream
+    strategy.train(first)
+    count = watch_last_step(strategy, second, OperationCount)
+    assert 50 < count.kernels.total() < 150, str(count)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts import losses
+from avl_prompts.backbones.hardware import as_float64, float64_device
 from avl_prompts.config.plugins import ContrastOptions
 from avl_prompts.distributed import Shard, copy_from_main, shard_of
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, run_with, stop_at_head
@@ -93,7 +94,7 @@ class PromptContrastPlugin(StagedPlugin):
     def resume(self, strategy: StrategyView) -> None:
         super().resume(strategy)
         self._modules().to(strategy.device)
-        self._sums = self._sums.to(strategy.device) if self._steps else 0
+        self._sums = self._sums.to(float64_device(strategy.device)) if self._steps else 0
         current = dict(strategy.model.named_parameters())
         self.previous_prompts = {
             name: grown(saved, current[name]) for name, saved in self.previous_prompts.items()
@@ -145,7 +146,7 @@ class PromptContrastPlugin(StagedPlugin):
         weights = self.options.contrast_weight, self.options.previous_weight
         for weight, term in zip(weights, terms, strict=False):
             strategy.loss = strategy.loss + weight * term
-        self._sums = self._sums + torch.stack(terms).detach().double()
+        self._sums = self._sums + as_float64(torch.stack(terms).detach())
         self._steps += 1
 
     def consolidate(self, strategy: StrategyView, workers: int) -> None:

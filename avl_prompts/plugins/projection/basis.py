@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from avl_prompts.backbones.hardware import as_float64
+
 # Energy below this share of the total is rounding noise. Without the margin, a threshold of 1
 # would fill the basis with the null space.
 _NOISE = 1e-12
@@ -17,7 +19,7 @@ _NOISE = 1e-12
 
 def gram_matrix(rows: Tensor) -> Tensor:
     """The uncentred sum of outer products: (groups, n, dim) to (groups, dim, dim)."""
-    rows = rows.double()
+    rows = as_float64(rows)
     return rows.mT @ rows
 
 

@@ -4,18 +4,19 @@ import math
 import zlib
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from avl_prompts.backbones.hardware import as_float64, float64_device
 from avl_prompts.config.plugins import ProjectionOptions
 from avl_prompts.data.experiences import is_online
 from avl_prompts.distributed import shard_of
 from avl_prompts.models.versions import grown
+from avl_prompts.passes import ImageSet
 from avl_prompts.plugins.base import StagedPlugin
 from avl_prompts.plugins.projection.activations import GramSums, list_prompts
 from avl_prompts.plugins.projection.basis import Subspace, stacked, summed
 from avl_prompts.plugins.projection.step import Protected, StepProjector
-from avl_prompts.view import ImageSet, StrategyView
+from avl_prompts.view import StrategyView
 
 _COMBINE = {"stacked": stacked, "summed": summed, "random": stacked}
 
@@ -55,13 +56,14 @@ class GradientProjectionPlugin(StagedPlugin):
 
     def resume(self, strategy: StrategyView) -> None:
         super().resume(strategy)
+        device = float64_device(strategy.device)
         for subspace in self.subspaces.values():
-            subspace.basis = subspace.basis.to(strategy.device)
+            subspace.basis = subspace.basis.to(device)
         if self.stage_updates:
             grams = self._sums.grams
             self._open_stage(strategy, self._starts)
             self._sums.grams = {
-                space: {source: gram.to(strategy.device) for source, gram in found.items()}
+                space: {source: gram.to(device) for source, gram in found.items()}
                 for space, found in grams.items()
             }
 
@@ -114,7 +116,7 @@ class GradientProjectionPlugin(StagedPlugin):
         for prompt in prompts:
             if prompt.space in self.subspaces and prompt.parameter.requires_grad:
                 name = names[id(prompt.parameter)]
-                start = prompt.parameter.detach().to(torch.float64, copy=True)
+                start = as_float64(prompt.parameter.detach()).clone()
                 start = self._starts[name] = grown(saved_starts.get(name, start), start)
                 protected.append(Protected(prompt, start, self._basis(prompt.space)))
         self._projector = StepProjector(protected)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avl_prompts.backbones.hardware import as_float64
 from avl_prompts.models.protocol import Prompt
 
 
@@ -56,13 +57,13 @@ class _Batch:
     @torch.no_grad()
     def project_gradients(self) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        self._subtract(gradients, torch.stack(gradients).double())
+        self._subtract(gradients, as_float64(torch.stack(gradients)))
 
     @torch.no_grad()
     def project_moves(self) -> None:
         # Earlier steps are already orthogonal, so projecting the whole move since the start
         # projects this step, and rounding cannot build up in the subspace.
-        self._subtract(self.parameters, torch.stack(self.parameters) - self.starts)
+        self._subtract(self.parameters, as_float64(torch.stack(self.parameters)) - self.starts)
 
     def _subtract(self, tensors: list[Tensor], changes: Tensor) -> None:
         # As (prompts, pool, heads, rows, width), in which tokens have one pool and one head.
@@ -75,4 +76,4 @@ class _Batch:
             parts = (bases @ (bases.mT @ rows)).view_as(changes)
         else:
             parts = (rows @ bases @ bases.mT).view_as(changes)
-        torch._foreach_sub_(tensors, parts.to(tensors[0].dtype).unbind())
+        torch._foreach_sub_(tensors, parts.to(tensors[0].dtype).to(tensors[0].device).unbind())
