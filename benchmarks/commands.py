@@ -83,7 +83,7 @@ def calls(folder: Path, backbone: str, size: int, classes: int) -> Iterator[tupl
 def main(
     classes: int = 10, architecture: str = "vit_tiny_patch16_224", image_size: int = 32
 ) -> None:
-    """Random weights, and 8 training and 4 test images in each of `classes` and of ten times more."""
+    """Random weights, and 8 training and 4 test images per class."""
     warnings.simplefilter("ignore")
     rows: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as scratch:

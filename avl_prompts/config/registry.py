@@ -125,7 +125,7 @@ def method_names() -> list[str]:
 def names_a_method(word: str) -> bool:
     place, _, name = word.rpartition(":")
     is_place = place.endswith(".py") or all(map(str.isidentifier, place.split(".")))
-    return (is_place and name.isidentifier()) or word in method_names()
+    return (is_place and name.isidentifier()) or (word[:1].isalpha() and word in method_names())
 
 
 def find_method(method: str | type | Method) -> Method:

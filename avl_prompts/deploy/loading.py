@@ -50,8 +50,9 @@ def load_model(
     shapes, depth = [(h, w) for h, w in state["images"]["shapes"]], state["images"]["bit_depth"]
     classifier = Classifier(model, state["classes"]["seen"], names, shapes, depth)
     classifier.requires_grad_(False).to(device).eval()
-    if isinstance(model.head, SolvedHead) and not model.head.statistics.is_empty:
-        model.head.statistics.solve()
+    if isinstance(model.head, SolvedHead) and not (statistics := model.head.statistics).is_empty:
+        saved = state["solved"]  # Solving takes seconds, so it is kept if an evaluation did it.
+        statistics.weight = statistics.solve() if saved is None else saved.to(statistics.projection)
     return classifier
 
 

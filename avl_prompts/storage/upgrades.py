@@ -87,6 +87,7 @@ def _gather_options(state: dict[str, Any]) -> None:
 def _add_what_was_not_stored(state: dict[str, Any]) -> None:
     state["classes"]["origins"] = [[i, None] for i in range(len(state["classes"]["history"]))]
     state["backbone"]["built_as"], state["found_names"], state["loss_scale"] = None, {}, {}
+    state["solved"] = None
     trained = state["clock"]["train_iterations"]
     side = state["extra"].get("image_side") if isinstance(state["extra"], dict) else None
     state["images"] = {  # It took all floats as prepared, and all 16-bit files as 16-bit values.
