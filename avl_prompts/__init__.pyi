@@ -21,6 +21,7 @@ from .evaluation.evaluator import make_evaluator as make_evaluator
 from .models.blocks import LowRankChanges as LowRankChanges
 from .models.blocks import Prefixes as Prefixes
 from .models.blocks import PromptTokens as PromptTokens
+from .models.per_task import PerTask as PerTask
 from .models.prompt_model import PromptModel as PromptModel
 from .models.protocol import Prompt as Prompt
 from .passes import ImageSet as ImageSet
@@ -31,7 +32,11 @@ from .plugins.projection.plugin import GradientProjectionPlugin as GradientProje
 from .strategies import L2P as L2P
 from .strategies import BestPrompt as BestPrompt
 from .strategies import CLIPPrompt as CLIPPrompt
+from .strategies import CODAPrompt as CODAPrompt
 from .strategies import DualPrompt as DualPrompt
+from .strategies import InfLoRA as InfLoRA
+from .strategies import RanPAC as RanPAC
+from .strategies import SimpleCIL as SimpleCIL
 from .strategies import SinglePrompt as SinglePrompt
 from .strategies import ZeroShotCLIP as ZeroShotCLIP
 from .training.template import PromptTemplate as PromptTemplate

@@ -7,15 +7,35 @@ from typing import Any
 
 import torch
 
-from avl_prompts.config import methods
+from avl_prompts.config import methods, rivals
 from avl_prompts.data.names import check_names_follow
 from avl_prompts.methods.clip import CLIPModel
+from avl_prompts.methods.coda import CODAModel
 from avl_prompts.methods.dualprompt import DualPromptModel
+from avl_prompts.methods.inflora import InfLoRAModel
 from avl_prompts.methods.l2p import L2PModel
+from avl_prompts.methods.ranpac import RanPACModel
+from avl_prompts.methods.simplecil import SimpleCILModel
 from avl_prompts.methods.single import SinglePromptModel
 from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
 from avl_prompts.plugins.schedule import TaskSchedule
 from avl_prompts.training.template import PromptTemplate
+
+
+class _Scheduled(PromptTemplate):
+    """For a method whose options have a `schedule`."""
+
+    options: Any
+
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        if self.options.schedule != "constant":
+            plugins = [*plugins, TaskSchedule(by_epoch=self.options.schedule == "epochs")]
+        return super().with_own_plugins(plugins)
+
+
+def _with_statistics(plugins: list[Any], *size: int) -> list[Any]:
+    has_one = any(isinstance(plugin, ClassStatisticsPlugin) for plugin in plugins)
+    return plugins if has_one else [*plugins, ClassStatisticsPlugin(*size)]
 
 
 class L2P(PromptTemplate):
@@ -38,15 +58,11 @@ class DualPrompt(PromptTemplate):
     PAPER: Mapping[str, Any] = MappingProxyType({"keys": "learned"})
 
 
-class SinglePrompt(PromptTemplate):
+class SinglePrompt(_Scheduled):
     """A single key/value prefix, with one pass per image. It trains as DualPrompt does."""
 
     Model, Options = SinglePromptModel, methods.SinglePromptOptions
     options: methods.SinglePromptOptions
-
-    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        cosine = self.options.schedule == "cosine"
-        return super().with_own_plugins([*plugins, TaskSchedule()] if cosine else plugins)
 
 
 class BestPrompt(SinglePrompt):
@@ -59,9 +75,8 @@ class BestPrompt(SinglePrompt):
     options: methods.BestPromptOptions
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        has_one = any(isinstance(plugin, ClassStatisticsPlugin) for plugin in plugins)
-        adds = self.options.class_statistics and not has_one
-        return super().with_own_plugins([*plugins, ClassStatisticsPlugin()] if adds else plugins)
+        adds = self.options.class_statistics
+        return super().with_own_plugins(_with_statistics(plugins) if adds else plugins)
 
 
 class CLIPPrompt(PromptTemplate):
@@ -111,3 +126,36 @@ class ZeroShotCLIP(CLIPPrompt):
     """CLIP as it was released, to compare with. `train` only notes which classes have arrived."""
 
     Options = methods.ZeroShotOptions
+
+
+class CODAPrompt(_Scheduled):
+    """CODA-Prompt (Smith et al., 2023): each prefix is a weighted sum of components."""
+
+    Model, Options = CODAModel, rivals.CODAOptions
+
+
+class SimpleCIL(PromptTemplate):
+    """SimpleCIL (Zhou et al., 2023): the nearest class mean of the frozen features."""
+
+    Model, Options = SimpleCILModel, rivals.SimpleCILOptions
+
+
+class RanPAC(_Scheduled):
+    """RanPAC (McDonnell et al., 2023): adapters from the first task, and a solved head.
+
+    It adds a `ClassStatisticsPlugin` of 10,000 random features, unless `plugins` holds one. The
+    optimizer is SGD with momentum 0.9 and a weight decay of 5e-4.
+    """
+
+    Model, Options = RanPACModel, rivals.RanPACOptions
+    default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4))
+
+    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        size = rivals.RanPACOptions.PRESETS["always"]["statistics.size"]
+        return super().with_own_plugins(_with_statistics(plugins, size))
+
+
+class InfLoRA(_Scheduled):
+    """InfLoRA (Liang and Li, 2024): a low-rank change per task, clear of earlier tasks' inputs."""
+
+    Model, Options = InfLoRAModel, rivals.InfLoRAOptions

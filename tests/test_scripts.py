@@ -26,7 +26,8 @@ def run_script(path, monkeypatch, *options):
 def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monkeypatch, capsys):
     script = f"strategies/{method.replace('-', '_')}.py"
     options = ["--data", "digits", "--tasks", "2", "--backbone", backbone_for(method)]
-    options += [] if method == "zero-shot" else ["--epochs", "1"]
+    options += [] if method in ("zero-shot", "simplecil") else ["--epochs", "1"]
+    options += ["--random-features", "32"] if method == "ranpac" else []
     run_script(script, monkeypatch, *options, "--log-dir", tmp_path)
     printed = capsys.readouterr().out
     assert printed.count("Average_Accuracy") == 2

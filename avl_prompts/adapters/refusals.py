@@ -82,8 +82,10 @@ def _for_model(part: Any, strategy: "CheckedCalls") -> str | None:
         return "needs the strategy's own linear head: build it as CWRStarPlugin(strategy.model)"
     if isinstance(part, stock.EWCPlugin | stock.RWalkPlugin | stock.MIRPlugin) and by_means:
         return "needs gradients of predictions or a loss per image, which iCaRL lacks"
-    if isinstance(part, stock.RWalkPlugin | stock.MIRPlugin) and not strategy.options.TAKES_STEPS:
-        return "needs training steps, and this strategy takes none"
+    if isinstance(part, stock.RWalkPlugin | stock.MIRPlugin) and (
+        strategy.options.TRAINS_FIRST_TASK_ONLY or not strategy.options.TAKES_STEPS
+    ):
+        return "needs training steps in every task, and this strategy takes none in some"
     if isinstance(part, _RESTARTING) and (
         (isinstance(model, PromptModel) and strategy.needs_boundaries)
         or by_means

@@ -102,12 +102,16 @@ class SinglePromptOptions(PromptOptions):
     """The layers that get a prefix. None is all of the backbone's."""
     lengths: int | tuple[int, ...] = (5, 5, 20, 20, 20)
     """The prefix's length in each layer, or one length for all."""
+    rank: int = option(0, check=check_non_negative, notable=True)
+    """The rank of changes to the keys and values of every layer, beside the prefix. 0 is none."""
+    rank_scale: float = option(0.1, check=check_positive)
+    """Multiplies those changes, and so slows them beside the prefix."""
     temperature: float = option(1.0, check=check_positive)
     """In training, the logits are divided by it."""
     schedule: Schedule = option("constant", kind="indirect")
     """The learning rate within each task. On an online stream it is constant."""
     first_task_only: bool = option(False, notable=True)
-    """Freeze the prefix after the first task."""
+    """Freeze the prefix and the low-rank changes after the first task."""
     train_epochs: int = 20
 
     def __post_init__(self) -> None:
@@ -221,6 +225,7 @@ class CLIPOptions(PromptOptions):
 @dataclass(frozen=True, kw_only=True)
 class ZeroShotOptions(CLIPOptions):
     TAKES_STEPS = False
+    USELESS_PLUGINS = ("projection", "contrast")
 
     image_prompt_length: int = 0
 
@@ -231,6 +236,5 @@ class ZeroShotOptions(CLIPOptions):
 
     @classmethod
     def flags(cls) -> dict[str, str]:
-        training = {"lr", "epochs", "batch_size", "min_crop_area", "flip", "keep_patches"}
-        training |= {flag for flag in CLIPOptions.flags() if "." in flag} - {"clip.context"}
-        return {flag: name for flag, name in super().flags().items() if flag not in training}
+        flags = super().flags().items()
+        return {flag: name for flag, name in flags if "." not in flag or name == "context"}

@@ -81,3 +81,5 @@ class ScheduleOptions(Options):
     """Multiplies the first task's rates."""
     cosine: bool = True
     """Each task's rates fall towards 0 over its steps."""
+    by_epoch: bool = False
+    """They fall once per epoch instead, along a quarter of a cosine, as in CODA-Prompt."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from avl_prompts.config import baselines, methods, plugins
+from avl_prompts.config import baselines, methods, plugins, rivals
 from avl_prompts.config.options import Options, Spec, nearest
 from avl_prompts.config.training import PromptOptions, TrainingOptions
 
@@ -68,7 +68,8 @@ class Method:
 
     def specs(self) -> dict[str, Spec]:
         """By flag: its own options, and those of the plugins that it can take."""
-        groups = [self.options, *(() if self.is_baseline else (p for p, _ in PLUGINS.values()))]
+        useless = PLUGINS if self.is_baseline else self.options.USELESS_PLUGINS
+        groups = [self.options, *(PLUGINS[name][0] for name in PLUGINS if name not in useless)]
         specs = {flag: g.specs()[name] for g in groups for flag, name in g.flags().items()}
         for group in groups[1:]:
             flag = f"{group.GROUP}.enabled"
@@ -103,6 +104,10 @@ _METHODS = (
     replace(_SINGLE, name="contrastive", plugins=("contrast",)),
     *_and_projected(_prompt("clip", methods.CLIPOptions, "CLIPPrompt", "clip:CLIPModel")),
     _prompt("zero-shot", methods.ZeroShotOptions, "ZeroShotCLIP", "clip:CLIPModel"),
+    _prompt("coda", rivals.CODAOptions, "CODAPrompt", "coda:CODAModel"),
+    _prompt("simplecil", rivals.SimpleCILOptions, "SimpleCIL", "simplecil:SimpleCILModel"),
+    _prompt("ranpac", rivals.RanPACOptions, "RanPAC", "ranpac:RanPACModel"),
+    _prompt("inflora", rivals.InfLoRAOptions, "InfLoRA", "inflora:InfLoRAModel"),
     _baseline("naive", baselines.BaselineOptions, "Naive"),
     _baseline("ewc", baselines.EWCOptions, "EWC"),
     _baseline("lwf", baselines.LwFOptions, "LwF"),

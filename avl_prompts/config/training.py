@@ -25,6 +25,9 @@ class TrainingOptions(Options):
     TAKES_CLASS_NAMES: ClassVar[bool] = False
     """Whether the strategy is built from `class_names`, in place of `num_classes`."""
     TAKES_STEPS: ClassVar[bool] = True
+    TRAINS_FIRST_TASK_ONLY: ClassVar[bool] = False
+    USELESS_PLUGINS: ClassVar[tuple[str, ...]] = ()
+    """Those that would have nothing to act on, and are refused."""
     TAKES_WHOLE_STREAM: ClassVar[bool] = False
 
     lr: float = option(0.0028125, kind="training", flag="lr", check=check_positive)
@@ -61,6 +64,15 @@ class TrainingOptions(Options):
     eval_mb_size: int | None = option(128, kind="incidental", flag=None, check=check_counts)
     device: Any = option("auto", kind="incidental", flag="device")
     """A device or its name. "auto" is CUDA where there is one."""
+
+    @classmethod
+    def flags(cls) -> dict[str, str]:
+        """Without those that could have no effect."""
+        of_steps = {"lr", "epochs", "batch_size", "keep_patches", "min_crop_area", "flip"}
+        idle = set() if cls.TAKES_STEPS else of_steps
+        if cls.TRAINS_FIRST_TASK_ONLY or not cls.TAKES_STEPS:
+            idle.add("prompts.drift_limit")
+        return {flag: name for flag, name in super().flags().items() if flag not in idle}
 
     @property
     def needs_boundaries(self) -> str | None:

@@ -1,7 +1,7 @@
 """DualPrompt: a general prefix for all tasks, and an expert prefix for each."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,10 @@ from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.config.methods import DualPromptOptions
 from avl_prompts.models.blocks import Prefixes, uniform_parameter
 from avl_prompts.models.pool import cosine_distances
-from avl_prompts.models.prompt_model import PromptModel, Sampler
+from avl_prompts.models.prompt_model import PromptModel
+
+if TYPE_CHECKING:
+    from avl_prompts.passes import ImageSet
 
 _KEY_SAMPLES = 256
 
@@ -65,11 +68,11 @@ class DualPromptModel(PromptModel):
         self.experts_used += 1
 
     @torch.no_grad()
-    def read_experience(self, sample: Sampler) -> None:
+    def read_experience(self, images: "ImageSet") -> None:
         """A solved key is the key loss's optimum: the mean unit query, which training leaves."""
         if not self.solves_keys:
             return
-        queries = sample(lambda x: self.backbone.embed_and_query(x)[1], _KEY_SAMPLES)
+        _, queries = images[:_KEY_SAMPLES].collect(lambda x: self.backbone.embed_and_query(x)[1:])
         if not queries.isfinite().all():
             raise FloatingPointError(
                 "The task's queries are not finite, which would give a non-finite loss. Look for "

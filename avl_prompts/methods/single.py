@@ -9,7 +9,7 @@ from torch import Tensor
 from avl_prompts.backbones.edits import Edits
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.config.methods import SinglePromptOptions
-from avl_prompts.models.blocks import Prefixes
+from avl_prompts.models.blocks import LowRankChanges, Prefixes
 from avl_prompts.models.prompt_model import PromptModel
 
 
@@ -20,13 +20,16 @@ class SinglePromptModel(PromptModel):
         super().__init__(backbone, num_classes, options)
         self.experiences = 0
         self.prompt = Prefixes(backbone, options.by_layer(backbone.depth))
+        layers = range(backbone.depth if options.rank else 0)
+        self.changes = LowRankChanges(backbone, layers, options.rank or 1, scale=options.rank_scale)
 
     def edits(self, x: Tensor) -> Edits:
-        return self.prompt()
+        return self.prompt() | self.changes()
 
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         if self.options.first_task_only and self.experiences:
-            self.prompt.requires_grad_(False).zero_grad()
+            for part in (self.prompt, self.changes):
+                part.requires_grad_(False).zero_grad()
         self.experiences += 1
 
     def training_logits(self, features: Tensor) -> Tensor:

@@ -61,9 +61,10 @@ class LowRankChanges(nn.Module):
         layers: Iterable[int],
         rank: int,
         sites: Iterable[Site] = ("k", "v"),
+        scale: float = 1.0,
     ) -> None:
         super().__init__()
-        sites = tuple(sites)
+        sites, self.scale = tuple(sites), scale
         self.places = [(layer, site) for layer in layers for site in sites]
         backbone.check_layers({layer for layer, _ in self.places})
         check_counts(rank=rank)
@@ -77,7 +78,7 @@ class LowRankChanges(nn.Module):
     def forward(self) -> Edits:
         changes: dict[int, dict[Site, LowRank]] = {}
         for (layer, site), down, up in zip(self.places, self.down, self.up, strict=True):
-            changes.setdefault(layer, {})[site] = LowRank(down, up)
+            changes.setdefault(layer, {})[site] = LowRank(down, self.scale * up)
         return Edits({layer: Edit(low_rank=own) for layer, own in changes.items()})
 
     def prompt_parameters(self) -> Iterator[Prompt]:

@@ -1,7 +1,7 @@
 """The base of every prompt method's model: a frozen backbone, what prompts it, and a head."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Protocol, Self
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,8 @@ from avl_prompts.models.feature_model import FeatureModel, linear_head
 from avl_prompts.models.protocol import Prompt
 from avl_prompts.models.versions import grown
 
-
-class Sampler(Protocol):
-    def __call__(self, compute: Callable[[Tensor], Tensor], count: int, /) -> Tensor:
-        """`compute` of up to `count` random, unaugmented images of the task, a row for each."""
+if TYPE_CHECKING:
+    from avl_prompts.passes import ImageSet
 
 
 class PromptModel(FeatureModel):
@@ -86,8 +84,11 @@ class PromptModel(FeatureModel):
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         """Called once before the first step of each experience, and never on online streams."""
 
-    def read_experience(self, sample: Sampler) -> None:
+    def read_experience(self, images: "ImageSet") -> None:
         """Called after `begin_experience`, for a method that looks at a task before it trains."""
+
+    def finish_experience(self, images: "ImageSet") -> None:
+        """Called last in each experience. It prepares for the next, and changes no prediction."""
 
     def prompt_parameters(self) -> Iterator[Prompt]:
         """What projection protects. By default, the prompts of the blocks that the model holds."""

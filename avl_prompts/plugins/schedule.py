@@ -24,7 +24,11 @@ class TaskSchedule(StatefulPlugin):
     def before_update(self, strategy: StrategyView, **kwargs: Any) -> None:
         clock = strategy.clock
         scale = 1.0 if clock.train_exp_counter else self.options.first_scale
-        if self.options.cosine and not is_online(strategy.experience):
+        if self.options.by_epoch:
+            scale *= math.cos(
+                0.495 * math.pi * clock.train_exp_epochs / max(strategy.train_epochs - 1, 1)
+            )
+        elif self.options.cosine and not is_online(strategy.experience):
             scale *= (1 + math.cos(math.pi * min(clock.train_exp_iterations / self._steps, 1))) / 2
         self._rates = [group["lr"] for group in strategy.optimizer.param_groups]
         for group in strategy.optimizer.param_groups:

@@ -42,6 +42,8 @@ class MethodContract:
     """For the strategy, such as smaller sizes. They come before those of the tests."""
     depth: ClassVar[int] = 12
     """The backbone's layers."""
+    idle_plugins: ClassVar[tuple[str, ...]] = ()
+    """Those that must change nothing, as "ewc" does where all that was learned is frozen."""
 
     def backbone(self) -> Any:
         is_clip = issubclass(find_method(self.method).options, CLIPOptions)
@@ -144,8 +146,10 @@ class MethodContract:
     @pytest.mark.parametrize("name", [*PLUGINS, *_AVALANCHE_PLUGINS])
     def test_a_plugin_takes_effect_on_later_tasks(self, name: str) -> None:
         self.prompt_method(trains=True)
-        if name in find_method(self.method).default_plugins:
-            pytest.skip("it is part of the method")
+        method = find_method(self.method)
+        idle = method.options.TRAINS_FIRST_TASK_ONLY
+        if idle or name in (*method.default_plugins, *method.options.USELESS_PLUGINS):
+            pytest.skip("it is part of the method, or has nothing to act on")
         outcomes, (x, _) = [], colour_images(per_class=2, seed=2)
         for extra in ([], [_plugin(name)]):
             losses: list[float] = []
@@ -156,7 +160,8 @@ class MethodContract:
         alone, beside = outcomes
         assert beside.isfinite().all()
         assert torch.equal(alone[:2], beside[:2])  # The first task's two steps.
-        assert (alone - beside[: len(alone)]).abs().max() > 1e-3
+        change = (alone - beside[: len(alone)]).abs().max()
+        assert change == 0 if name in self.idle_plugins else change > 1e-3
 
     def test_avalanches_plugins_copy_no_backbone(self) -> None:
         self.prompt_method(trains=True)

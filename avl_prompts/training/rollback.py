@@ -52,7 +52,11 @@ class RollsBack(Strategy):
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         super()._after_training_exp(**kwargs)
+        self._finish_experience(**kwargs)
         self._call.between_experiences = True
+
+    def _finish_experience(self, num_workers: int = 0, **kwargs: Any) -> None:
+        """After the plugins, and the last that an exception takes back."""
 
     def _after_training(self, **kwargs: Any) -> None:
         self._call.between_experiences = False

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from avl_prompts import distributed
 from avl_prompts.backbones.loading import check_nothing_to_train
+from avl_prompts.config.registry import PLUGINS, imported
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
@@ -55,7 +56,8 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
     @property
     def needs_boundaries(self) -> str | None:
         """A stream never calls the model's hooks for a task. Our own methods allow for that."""
-        hooks = self.model.begin_experience, self.model.read_experience
+        model = self.model
+        hooks = model.begin_experience, model.read_experience, model.finish_experience
         own = [
             hook.__qualname__ for hook in hooks if not hook.__module__.startswith("avl_prompts.")
         ]
@@ -74,6 +76,9 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         return {"model": self.network, "criterion": TaskLoss(self.classes)}
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+        for kind in (imported(PLUGINS[name][1]) for name in self.options.USELESS_PLUGINS):
+            if any(isinstance(plugin, kind) for plugin in plugins):
+                raise ValueError(f"{type(self).__name__} has nothing for {kind.__name__} to act on")
         limit = self.options.drift_limit
         return plugins if limit is None else [DriftLimit(limit), *plugins]
 
@@ -84,8 +89,7 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
             labels = self._labels.pop(0)
             self.classes.add(labels, self.experience)
             self.model.begin_experience({label for label, _ in labels})
-            images = ImageSet.of_task(self, num_workers)
-            self.model.read_experience(lambda f, count: images[:count].collect(lambda x: [f(x)])[1])
+            self.model.read_experience(ImageSet.of_task(self, num_workers))
         add_parameters(self.optimizer, self.model.parameters())
         if not self.online if reset_optimizer_state is None else reset_optimizer_state:
             self.optimizer_state.reset(self.optimizer)
@@ -123,7 +127,8 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
 
     def training_epoch(self, **kwargs: Any) -> None:
         try:
-            if self.options.TAKES_STEPS:
+            is_later = self.options.TRAINS_FIRST_TASK_ONLY and self.clock.train_exp_counter
+            if self.options.TAKES_STEPS and not is_later:
                 super().training_epoch(**kwargs)
         finally:
             self.model.backbone.hold(None)
@@ -148,8 +153,9 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         super().train_dataset_adaptation(**kwargs)
         self._task_images, self.task_memo = self.adapted_dataset, TaskMemo()
 
-    def _after_training_exp(self, **kwargs: Any) -> None:
-        super()._after_training_exp(**kwargs)
+    def _finish_experience(self, num_workers: int = 0, **kwargs: Any) -> None:
+        if not self.online:
+            self.model.finish_experience(ImageSet.of_task(self, num_workers))
         self._task_images = self.task_memo = None
 
     def _before_forward(self, **kwargs: Any) -> None:

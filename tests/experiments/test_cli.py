@@ -15,6 +15,9 @@ from avl_prompts.cli import main
 from avl_prompts.config.plugins import Loss
 from avl_prompts.plugins.contrast.plugin import LOSSES
 
+UNTRAINED = ("zero-shot", "simplecil")
+BATCH_SIZES = {"l2p": 16, "clip": 32, "coda": 128, "inflora": 128, "ranpac": 48}
+
 
 @pytest.fixture
 def out(tmp_path):
@@ -25,9 +28,8 @@ def out(tmp_path):
 def run(backbone_for, out):
     def run(method, *options):
         small = ["--data", "digits", "--train-per-class", "4", "--device", "cpu"]
-        small += {"zero-shot": [], "best": ["--epochs", "1", "--statistics.size", "64"]}.get(
-            method, ["--epochs", "1"]
-        )
+        small += [] if method in UNTRAINED else ["--epochs", "1"]
+        small += ["--statistics.size", "64"] if method in ("best", "ranpac") else []
         places = ["--backbone", backbone_for(method), "--out", str(out)]
         main(["run", method, *places, *small, *options])
         return json.loads((out / "results.json").read_text())
@@ -49,8 +51,8 @@ def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
     expected = {
         "tasks": 5,
         "image_size": 16,
-        "flip": None if method == "zero-shot" else False,
-        "batch_size": {"l2p": 16, "clip": 32, "zero": None}.get(method.split("-")[0], 24),
+        "flip": None if method in UNTRAINED else False,
+        "batch_size": None if method in UNTRAINED else BATCH_SIZES.get(method.split("-")[0], 24),
     }
     assert expected.items() <= results["settings"].items()
 

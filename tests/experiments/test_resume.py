@@ -17,8 +17,10 @@ from avl_prompts.storage.checkpoint import read_checkpoint
 from avl_prompts.storage.files import sole_writer
 
 STREAM = "--scenario task-free --epochs 4 --save-every 5 --consolidate-every 4"
+UNTRAINED = ("zero-shot", "simplecil")
 RUNS = [
-    *(method for method in PROMPT_NAMES if method not in ("best", "zero-shot")),
+    *(method for method in PROMPT_NAMES if method not in ("best", "ranpac", *UNTRAINED)),
+    "ranpac --statistics.size 32",
     "best --statistics.size 32 --prompts.drift-limit 0.001 --prompts.schedule cosine",
     f"best --statistics.size 32 --projection.threshold 0.6 --contrast.weight 1 {STREAM}",
     "l2p-pgp --scenario online --consolidate-every 3",
@@ -31,7 +33,7 @@ def command(backbone_for, tmp_path):
     def command(run, out="run"):
         small = "--data digits --tasks 3 --train-per-class 4 --test-per-class 4 --device cpu"
         method, *options = run.split()
-        training = [] if method == "zero-shot" else ["--epochs", "1", "--batch-size", "4"]
+        training = [] if method in UNTRAINED else ["--epochs", "1", "--batch-size", "4"]
         places = ["--backbone", backbone_for(method), "--out", str(tmp_path / out)]
         return ["run", method, *small.split(), *training, *places, *options]
 
@@ -52,18 +54,20 @@ def assert_same_run(first, second):
         assert_close(*(read_checkpoint(f)["weights"] for f in (first, second)), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("run", [*RUNS, "zero-shot"])
+@pytest.mark.parametrize("run", [*RUNS, *UNTRAINED])
 def test_a_run_that_is_killed_again_and_again_ends_the_same(command, run, tmp_path):
     """The kills alternate between a training step and any file operation of a save."""
     log, rng = tmp_path / "log", random.Random(run)
     assert run_processes((command_until, command(run, "whole"), log)) == [0]
     resuming = [*command(run), "--resume"]
     steps = rng.randint(11, 25) if "task-free" in run else 5
-    kills = [("step", steps)] * (run != "zero-shot") + [("save", rng.randint(5, 16))]
+    kills = [("step", steps)] * (run not in UNTRAINED and "ranpac" not in run) + [
+        ("save", rng.randint(5, 16))
+    ]
     for moment, count in kills:
         assert run_processes((command_until, resuming, log, moment, count)) == [-signal.SIGKILL]
     assert run_processes((command_until, resuming, log)) == [0]
-    assert "Resuming after" in log.read_text() or run == "zero-shot"
+    assert "Resuming after" in log.read_text() or run in UNTRAINED or "ranpac" in run
     assert_same_run(tmp_path / "whole", tmp_path / "run")
     assert len(list((tmp_path / "run/checkpoint").glob("*tensors*"))) == 1
 

@@ -30,9 +30,13 @@ from avl_prompts import (
     BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
+    CODAPrompt,
     DualPrompt,
     GradientProjectionPlugin,
+    InfLoRA,
     PromptContrastPlugin,
+    RanPAC,
+    SimpleCIL,
     SinglePrompt,
     ZeroShotCLIP,
     baselines,
@@ -50,6 +54,7 @@ BENCHMARK = colour_benchmark(tasks=2, classes=4, per_class=4)
 WITH_TASKS = colour_benchmark(tasks=2, classes=4, per_class=4, task_labels=True)
 BASELINES = [getattr(baselines, name) for name in baselines.__all__]
 PROMPTED = [L2P, DualPrompt, SinglePrompt, BestPrompt, CLIPPrompt, ZeroShotCLIP]
+PROMPTED += [CODAPrompt, InfLoRA, RanPAC, SimpleCIL]
 
 
 def small(method, device, **options):
@@ -63,7 +68,11 @@ def small(method, device, **options):
         settings |= {"layers": [0, 1], "lengths": 5}
     if method is DualPrompt:
         settings |= {"general_layers": [0], "expert_layers": [1]}
-    if method is BestPrompt:
+    if method is CODAPrompt:
+        settings |= {"layers": [0, 1]}
+    if method is RanPAC:
+        settings |= {"dropout": 0}
+    if method in (BestPrompt, RanPAC):
         settings |= {"plugins": [ClassStatisticsPlugin(32)]}
     if method.__name__ in ("Replay", "DERPlusPlus", "BiC", "ICaRL", "AGEM"):
         settings |= {"mem_size": 40 if method is baselines.BiC else 8}

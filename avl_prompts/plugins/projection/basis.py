@@ -53,6 +53,13 @@ class Subspace:
         self.basis = torch.zeros(groups, dim, 0, dtype=torch.float64, device=device)
         self.ranks = [0] * groups
 
+    @classmethod
+    def of(cls, basis: Tensor) -> "Subspace":
+        """From a `basis`, which may have more zero columns."""
+        subspace = cls(0, 0)
+        subspace.basis, subspace.ranks = basis, basis.any(dim=1).sum(dim=1).tolist()
+        return subspace
+
     def extend(self, gram: Tensor, threshold: float) -> Tensor:
         """Add the fewest directions that bring the explained share of energy to `threshold`.
 

@@ -1,0 +1,108 @@
+"""The options of the methods that prompt methods are compared with, at their authors' settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from avl_prompts.checks import check_counts, check_fractions, check_non_negative, check_positive
+from avl_prompts.config.methods import Schedule
+from avl_prompts.config.options import option
+from avl_prompts.config.training import Presets, PromptOptions
+
+# Two epochs in batches of 128, of which the second has almost no rate, would be a few steps.
+_SHORT = {"batch_size": 24, "prompts.schedule": "cosine"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimpleCILOptions(PromptOptions):
+    NEEDS_BOUNDARIES = "SimpleCIL"
+    TAKES_STEPS = False
+    USELESS_PLUGINS = ("projection", "contrast")
+
+    train_epochs: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RanPACOptions(PromptOptions):
+    NEEDS_BOUNDARIES = "RanPAC"
+    TRAINS_FIRST_TASK_ONLY = True
+    USELESS_PLUGINS = ("projection", "contrast")
+    PLUGINS: ClassVar[Mapping[str, str]] = {"statistics": "class_statistics"}
+    PRESETS: ClassVar[Presets] = {
+        "always": {"statistics.size": 10_000},
+        "small": {"statistics.size": 2000, "batch_size": 24},
+    }
+
+    adapter_width: int = option(64, check=check_counts)
+    """The width of each adapter's bottleneck."""
+    adapter_scale: float = option(0.1, check=check_positive)
+    """Multiplies each adapter's output."""
+    dropout: float = option(0.1, check=check_non_negative)
+    """The share of the bottleneck that a training step drops."""
+    schedule: Schedule = option("cosine", kind="indirect")
+    """The learning rate within the first task."""
+    class_statistics: bool = option(True, kind="indirect", flag=None)
+    lr: float = 0.01
+    train_mb_size: int = 48
+    train_epochs: int = 20
+    max_grad_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.class_statistics:
+            raise ValueError("RanPAC learns its later tasks by class statistics alone")
+        if self.dropout >= 1:
+            raise ValueError(f"dropout must be below 1, got {self.dropout}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PlannedOptions(PromptOptions):
+    """CODA-Prompt and InfLoRA plan for a number of tasks, and train alike."""
+
+    num_tasks: int = option(10, flag="tasks", check=check_counts)
+    """How many tasks are expected. Any beyond them are learned as the last is."""
+    schedule: Literal["epochs", "cosine", "constant"] = option("epochs", kind="indirect")
+    """The learning rate within each task. epochs is the authors' quarter of a cosine, which
+    changes once per epoch and leaves the last epoch almost nothing."""
+    train_mb_size: int = 128
+    train_epochs: int = 20
+    max_grad_norm: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CODAOptions(_PlannedOptions):
+    NEEDS_BOUNDARIES = "CODA-Prompt"
+    PRESETS: ClassVar[Presets] = {"imagenet-r": {"epochs": 50}, "small": _SHORT}
+
+    pool_size: int = option(100, check=check_counts)
+    """The components in each layer, which the tasks share equally."""
+    layers: tuple[int, ...] = (0, 1, 2, 3, 4)
+    """The layers that get a prefix."""
+    length: int = option(4, check=check_counts)
+    """The keys of a component's prefix, which has as many values."""
+    lr: float = 0.001
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pool_size < self.num_tasks:
+            raise ValueError(f"pool_size must be at least the number of tasks, {self.num_tasks}")
+        if not self.layers or len(set(self.layers)) < len(self.layers):
+            raise ValueError(f"layers must be distinct and not empty, got {self.layers}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InfLoRAOptions(_PlannedOptions):
+    NEEDS_BOUNDARIES = "InfLoRA"
+    USELESS_PLUGINS = ("projection",)
+    PRESETS: ClassVar[Presets] = {
+        "imagenet-r": {"epochs": 50, "prompts.threshold": 0.98},
+        "small": _SHORT,
+    }
+
+    rank: int = option(10, check=check_counts)
+    """The rank of each task's change to the keys and to the values of every layer."""
+    threshold: float = option(0.95, check=check_fractions)
+    """The share of the first task's energy to protect. It rises towards 1 over the tasks."""
+    num_samples: int | None = option(None, check=check_counts)
+    """How many of a task's images its directions are taken from. None is all."""
+    lr: float = 5e-4

@@ -1,0 +1,28 @@
+"""SimpleCIL: the frozen backbone's features, and their mean for each class."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.config.rivals import SimpleCILOptions
+from avl_prompts.heads.cosine import ClassMeans
+from avl_prompts.models.prompt_model import PromptModel
+
+if TYPE_CHECKING:
+    from avl_prompts.passes import ImageSet
+
+
+class SimpleCILModel(PromptModel):
+    uses_query = True
+
+    def __init__(self, backbone: FrozenViT, num_classes: int, options: SimpleCILOptions) -> None:
+        super().__init__(backbone, ClassMeans(backbone.width, num_classes), options)
+
+    def read_experience(self, images: "ImageSet") -> None:
+        # The unprompted feature is the query, which later passes over the task then reuse.
+        for labels, features in images.map(lambda x: [self.features(x)]):
+            self.trained_head.update(features, labels)
+
+    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+        return self.backbone.embed_and_query(x)[1]

@@ -1,0 +1,38 @@
+"""CODA-Prompt on Split-CIFAR-100.
+
+Each image's prefix is a weighted sum of components, of which each task trains its share.
+
+    python strategies/coda.py --help
+"""
+
+import torch
+import tyro
+from avalanche.logging import InteractiveLogger, TensorboardLogger
+
+from avl_prompts import CODAPrompt, load_images, make_evaluator, split_benchmark
+
+
+def main(
+    data: str = "cifar100",
+    tasks: int = 10,
+    backbone: str = "vit_base_patch16_224.augreg_in21k",
+    epochs: int = 20,
+    log_dir: str = "runs/coda",
+) -> None:
+    torch.manual_seed(0)
+    images = load_images(data)
+    benchmark = split_benchmark(images, tasks)
+    strategy = CODAPrompt(
+        backbone=backbone,
+        num_classes=len(images.class_names),
+        num_tasks=tasks,
+        train_epochs=epochs,
+        evaluator=make_evaluator(loggers=[InteractiveLogger(), TensorboardLogger(log_dir)]),
+    )
+    for task, experience in enumerate(benchmark.train_stream):
+        strategy.train(experience)
+        strategy.eval(benchmark.test_stream[: task + 1])
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

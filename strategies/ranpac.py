@@ -1,0 +1,39 @@
+"""RanPAC on Split-CIFAR-100.
+
+The first task trains adapters, and the head is solved from random features of all tasks.
+
+    python strategies/ranpac.py --help
+"""
+
+import torch
+import tyro
+from avalanche.logging import InteractiveLogger, TensorboardLogger
+
+from avl_prompts import ClassStatisticsPlugin, RanPAC, load_images, make_evaluator, split_benchmark
+
+
+def main(
+    data: str = "cifar100",
+    tasks: int = 10,
+    backbone: str = "vit_base_patch16_224.augreg_in21k",
+    epochs: int = 20,
+    random_features: int = 10_000,
+    log_dir: str = "runs/ranpac",
+) -> None:
+    torch.manual_seed(0)
+    images = load_images(data)
+    benchmark = split_benchmark(images, tasks)
+    strategy = RanPAC(
+        backbone=backbone,
+        num_classes=len(images.class_names),
+        plugins=[ClassStatisticsPlugin(random_features)],
+        train_epochs=epochs,
+        evaluator=make_evaluator(loggers=[InteractiveLogger(), TensorboardLogger(log_dir)]),
+    )
+    for task, experience in enumerate(benchmark.train_stream):
+        strategy.train(experience)
+        strategy.eval(benchmark.test_stream[: task + 1])
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
