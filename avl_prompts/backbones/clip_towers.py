@@ -73,14 +73,18 @@ class TextTower(Frozen):
 
     def __init__(self, clip: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self.transformer = clip.transformer.to(dtype)
+        self.transformer = clip.transformer
         self.positions = clip.positional_embedding
         self.norm = clip.ln_final
         self.projection = clip.text_projection
         bias = torch.zeros(()) if clip.logit_bias is None else clip.logit_bias.detach()
         self.register_buffer("scale", clip.logit_scale.detach().exp(), persistent=False)
         self.register_buffer("bias", bias, persistent=False)
+        self.cast(dtype)
         self.freeze()
+
+    def cast(self, dtype: torch.dtype) -> None:
+        self.transformer.to(dtype)
 
     def forward(self, tokens: Tensor, ends: Tensor) -> Tensor:
         """Unit features in fp32, read at `ends`. Attention is causal, so padding is optional."""

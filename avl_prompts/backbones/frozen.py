@@ -21,6 +21,9 @@ class Frozen(nn.Module):
                 module.register_buffer(name, parameter.detach(), persistent=False)
         self.eval()
 
+    def cast(self, dtype: torch.dtype) -> None:
+        """Give that format to the weights that do nearly all the computing."""
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False) if self.training else self
 

@@ -57,6 +57,9 @@ class FrozenViT(Frozen):
             self.probes[nn.GELU] = self._checked_output()
             self.use_activation(QuickGELU)
         self.fingerprint: str | None = None  # Computed when a checkpoint first needs it.
+        self.cast(dtype)
+
+    def cast(self, dtype: torch.dtype) -> None:
         self.vit.to(dtype)
 
     @property

@@ -13,7 +13,7 @@ from avl_prompts.config.training import Precision
 from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics
-from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.models.prompt_model import PromptModel, built
 from avl_prompts.storage.checkpoint import read_checkpoint
 
 
@@ -84,7 +84,7 @@ def _build(
         if name in specs
     }
     classes = state["class_names" if method.options.TAKES_CLASS_NAMES else "num_classes"]
-    model = imported(method.model).build(backbone, classes, method.options.of(given), dtype)
+    model = built(imported(method.model), backbone, classes, method.options.of(given), dtype)
     if any(name.startswith("head.trained.") for name in state["weights"]):
         features = len(state["weights"].get("head.statistics.gram", ()))
         statistics = ClassStatistics(model.head.in_features, state["num_classes"], features)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts.backbones.edits import Edit
+from avl_prompts.backbones.frozen import Frozen
+from avl_prompts.backbones.identity import identify
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.models.blocks import LowRankChanges, Prefixes, PromptTokens
@@ -131,3 +133,20 @@ class PromptModel(FeatureModel):
             )
         except RuntimeError as error:
             raise ValueError(f"The checkpoint does not fit the model: {error}") from error
+
+
+def built(
+    model: type[PromptModel],
+    backbone: str | nn.Module,
+    classes: Any,
+    options: Any,
+    dtype: torch.dtype,
+) -> PromptModel:
+    """`model.build`. Weights in fp16 would round to another fingerprint, so that is taken first."""
+    if dtype != torch.float16:
+        return model.build(backbone, classes, options, dtype)
+    identify(result := model.build(backbone, classes, options, torch.float32))
+    for module in result.modules():
+        if isinstance(module, Frozen):
+            module.cast(dtype)
+    return result

@@ -11,7 +11,7 @@ from avl_prompts.backbones.loading import check_nothing_to_train
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
-from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.models.prompt_model import PromptModel, built
 from avl_prompts.optimizers import add_parameters
 from avl_prompts.passes import ImageSet, TaskMemo
 from avl_prompts.plugins.drift_limit import DriftLimit
@@ -66,7 +66,7 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
             raise ValueError(f"{type(self).__name__} needs a Model, the class of a PromptModel")
         check_nothing_to_train(backbone)
         distributed.join(self.device)
-        model = self.Model.build(backbone, classes, self.options, dtype).to(self.device)
+        model = built(self.Model, backbone, classes, self.options, dtype).to(self.device)
         distributed.copy_from_main(model.parameters())
         return model
 

@@ -6,17 +6,29 @@ import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
 from avalanche.training.plugins import ReplayPlugin
-from helpers import METHODS, Hooks, colour_benchmark, from_datasets, images_of, make, weights_of
+from helpers import (
+    METHODS,
+    Hooks,
+    colour_benchmark,
+    from_datasets,
+    images_of,
+    make,
+    tiny_clip,
+    tiny_vit,
+    weights_of,
+)
 from torch.testing import assert_close
 
 from avl_prompts import (
     L2P,
     BestPrompt,
     ClassStatisticsPlugin,
+    CLIPPrompt,
     DualPrompt,
     GradientProjectionPlugin,
     SinglePrompt,
     baselines,
+    load_model,
 )
 from avl_prompts.backbones.patch_dropout import drop_patches
 from avl_prompts.plugins.base import StatefulPlugin
@@ -211,3 +223,17 @@ def test_an_fp16_run_resumes_exactly_and_stops_if_every_step_overflows(tmp_path)
     resumed.train_epochs = 6
     with pytest.raises(FloatingPointError, match="fp16 overflows"):
         resumed.train(stream[2])
+
+
+@pytest.mark.parametrize(
+    ("method", "backbone"), [(SinglePrompt, tiny_vit), (CLIPPrompt, tiny_clip)]
+)
+def test_a_checkpoint_moves_between_fp16_and_the_other_precisions(method, backbone, tmp_path):
+    strategy, task = make(method, precision="fp16"), colour_benchmark().train_stream[0]
+    strategy.train(task)
+    strategy.save(tmp_path)
+    expected = strategy.model(x := images_of(task))[:, :2]
+    make(method).load(tmp_path, allow=["precision"])
+    for precision, error in (("fp16", 1e-5), ("fp32", 0.05)):
+        model = load_model(tmp_path, backbone=backbone(), precision=precision)
+        assert_close(model(x)[:, :2], expected, atol=error, rtol=0)
