@@ -55,13 +55,15 @@ def _fingerprint(model: nn.Module) -> str:
     """Of the weights rounded to bf16, so that either precision gives the same.
 
     Resizing the position embedding rounds differently from machine to machine, so the probe
-    stands in for it, and likewise CLIP's exponentiated scale is left out.
+    stands in for it, and likewise CLIP's exponentiated scale is left out. So are rotary tables,
+    whose buffers also vary with timm's version, but not learned rotary frequencies.
     """
     digest = hashlib.sha256()
     for module in model.modules():
         if isinstance(module, Frozen):
             for name, weight in sorted(module.named_buffers(), key=lambda item: item[0]):
-                if not name.endswith(("pos_embed", "scale")):
+                rotary = name.startswith(("rotary.", "vit.rope.")) and name != "vit.rope.freqs"
+                if not rotary and not name.endswith(("pos_embed", "scale")):
                     rounded = weight.flatten().bfloat16().view(torch.int16)
                     digest.update(rounded.cpu().numpy().astype("<i2").tobytes())
     return digest.hexdigest()

@@ -1,9 +1,11 @@
 """Get a private copy of a timm ViT, and refuse architectures that `run_block` would get wrong."""
 
 import copy
+from typing import Any
 
-from timm.layers import Attention, GluMlp, Mlp, PatchEmbed, SwiGLU
+from timm.layers import Attention, AttentionRope, GluMlp, Mlp, PatchEmbed, SwiGLU
 from timm.models.deit import VisionTransformerDistilled
+from timm.models.eva import Eva, EvaAttention, EvaBlock
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
@@ -11,17 +13,26 @@ from avl_prompts.backbones.weights import create_timm_model
 from avl_prompts.checks import check_counts
 
 MAX_PATCHES = 128**2
+# Each model's block and attentions. A subclass may keep every attribute and still compute
+# something else, so types must match exactly.
+_PARTS: dict[type, tuple[Any, tuple[type, ...]]] = {
+    VisionTransformer: (Block, (Attention,)),
+    VisionTransformerDistilled: (Block, (Attention,)),
+    Eva: (EvaBlock, (EvaAttention, AttentionRope)),
+}
+# By name, since older versions of timm lack the last.
+_ROPES = [f"RotaryEmbedding{kind}" for kind in ("Cat", "Mixed", "DinoV3", "MRope")]
 
 
-def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> VisionTransformer:
+def load_vit(backbone: str | nn.Module, image_size: int | None = None) -> VisionTransformer | Eva:
     """A headless fp32 ViT on the CPU that shares nothing with `backbone`."""
     check_counts(image_size=image_size)
     model = create_timm_model(backbone) if isinstance(backbone, str) else backbone
     if problems := _unsupported_parts(model):
         raise ValueError(
-            f"The backbone must be a plain timm VisionTransformer. Unsupported: {problems}"
+            f"The backbone must be a plain timm VisionTransformer or Eva. Unsupported: {problems}"
         )
-    assert isinstance(model, VisionTransformer)
+    assert isinstance(model, VisionTransformer | Eva)
     vit = model if isinstance(backbone, str) else copy.deepcopy(model)
     vit.reset_classifier(0)
     vit.cpu().float().eval()
@@ -72,21 +83,22 @@ def check_patches(image_size: int, patch: tuple[int, int]) -> None:
         )
 
 
-def _unsupported_parts(model: nn.Module) -> str:
-    # Exact types: a subclass may keep every attribute and still compute something else.
-    if type(model) not in (VisionTransformer, VisionTransformerDistilled):
+def _unsupported_parts(model: Any) -> str:
+    if type(model) not in _PARTS:
         return f"model {type(model).__name__}"
-    assert isinstance(model, VisionTransformer)
+    block_type, attention_types = _PARTS[type(model)]
     problems = []
     if type(model.patch_embed) is not PatchEmbed:
         problems.append(f"patch embedding {type(model.patch_embed).__name__}")
+    if (rope := getattr(model, "rope", None)) is not None and type(rope).__name__ not in _ROPES:
+        problems.append(f"rotary embedding {type(rope).__name__}")
     if not model.global_pool:
         problems.append("global_pool='' (choose 'token' or 'avg')")
     for block in model.blocks:
-        if type(block) is not Block:
+        if type(block) is not block_type:
             problems.append(f"block {type(block).__name__}")
             continue
-        if type(block.attn) is not Attention:
+        if type(block.attn) not in attention_types:
             problems.append(f"attention {type(block.attn).__name__}")
         if type(block.mlp) not in (Mlp, GluMlp, SwiGLU):
             problems.append(f"MLP {type(block.mlp).__name__}")

@@ -1,5 +1,6 @@
 """A frozen timm ViT that takes prompt tokens and edits to its layers."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, get_args
@@ -8,13 +9,15 @@ import torch
 from timm.layers import QuickGELU
 from torch import Tensor, nn
 
-from avl_prompts.backbones.block import block_activations, run_block
+from avl_prompts.backbones.block import block_activations, run_block, site_shape
 from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
 from avl_prompts.backbones.frozen import Frozen, probe_image
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.backbones.memo import BatchMemo
-from avl_prompts.backbones.patch_dropout import drop_patches
+from avl_prompts.backbones.patch_dropout import draw_rows, take_rows
 from avl_prompts.backbones.preprocess import preprocess_for
+from avl_prompts.backbones.rotary import Rotary, of_layer, take_with_places
+from avl_prompts.backbones.size_notice import warn_if_slow
 from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts
 from avl_prompts.backbones.weights import use_activation
 from avl_prompts.checks import check_choice
@@ -22,7 +25,7 @@ from avl_prompts.config.training import DEFAULT_BACKBONE
 
 
 class FrozenViT(Frozen):
-    """A private, frozen copy of a timm ViT, given as a model or by name.
+    """A private, frozen copy of a timm `VisionTransformer` or `Eva`, given as a model or by name.
 
     `embed` gives tokens that serve any number of passes, and every pass returns fp32 whatever the
     weights' `dtype`.
@@ -40,11 +43,14 @@ class FrozenViT(Frozen):
     ) -> None:
         super().__init__()
         self.vit = load_vit(backbone, image_size)
+        warn_if_slow(self.vit, image_size)
+        rope = getattr(self.vit, "rope", None)
+        self.rotary = None if rope is None else Rotary(self.vit)
         self.freeze()
         self.width: int = self.vit.embed_dim
         self.depth = len(self.vit.blocks)
         self.heads: int = self.vit.blocks[0].attn.num_heads
-        self.head_dim: int = self.vit.blocks[0].attn.head_dim
+        self.head_dim = site_shape(self.vit.blocks[0], "q")[1] // self.heads
         self.preprocess = preprocess_for(self.vit, test_crop).eval()
         self.compiled_sizes: set[int] = set()  # The batch sizes that run compiled.
         self._memo = BatchMemo()
@@ -57,7 +63,10 @@ class FrozenViT(Frozen):
             self.probes[nn.GELU] = self._checked_output()
             self.use_activation(QuickGELU)
         self.fingerprint: str | None = None  # Computed when a checkpoint first needs it.
+        exact = copy.deepcopy(rope)
         self.vit.to(dtype)
+        if exact is not None:  # Rounded frequencies would turn distant patches by wrong angles.
+            self.vit.rope = exact
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,7 +100,9 @@ class FrozenViT(Frozen):
         if images is not None and query is not None:
             self._memo.get("query", images, lambda _: query)
         if images is not None and keep_patches < 1:
-            kept = drop_patches(self._all_tokens(images), self.vit.num_prefix_tokens, keep_patches)
+            tokens = self._all_tokens(images)
+            rows = draw_rows(tokens, self.vit.num_prefix_tokens, keep_patches)
+            kept = (take_rows if self.rotary is None else take_with_places)(tokens, rows)
             self._memo.get("kept", images, lambda _: kept)
 
     @contextmanager
@@ -118,12 +129,12 @@ class FrozenViT(Frozen):
         prompts: Tensor | None = None,
     ) -> Tensor:
         """The backbone's own pooled feature. `prompts` is (length, width), or that per image."""
-        x = self._run(self._join(tokens, prompts), edits or {}, self._pooled_rows(prompts))
+        x = self._run(tokens, prompts, edits or {}, self._pooled_rows(prompts))
         return self.vit.forward_head(x, pre_logits=True).float()
 
     def pool_prompts(self, tokens: Tensor, prompts: Tensor) -> Tensor:
         """The mean of the prompt tokens' outputs."""
-        x = self._run(self._join(tokens, prompts), {}, slice(prompts.shape[-2]))
+        x = self._run(tokens, prompts, {}, slice(prompts.shape[-2]))
         return self.vit.fc_norm(x.mean(dim=1)).float()
 
     def activations(
@@ -131,13 +142,15 @@ class FrozenViT(Frozen):
     ) -> Iterator[tuple[str, Tensor]]:
         """What each part of each edit meets, under names such as "layer2.keys" and "layer0.fc1"."""
         x, last = self._join(tokens, prompts), max(edits, default=-1)
+        rope = self._rope(tokens, prompts)
         for layer, block in enumerate(self.vit.blocks[: last + 1]):
+            own_rope = of_layer(rope, layer)
             if layer in edits:
                 rows = self._pooled_rows(prompts) if layer == self.depth - 1 else ALL
-                for name, met in block_activations(block, x, edits[layer], rows):
+                for name, met in block_activations(block, x, edits[layer], rows, own_rope):
                     yield f"layer{layer}.{name}", met
             if layer < last:
-                x = run_block(block, x, edits.get(layer, NO_EDIT), ALL)
+                x = run_block(block, x, edits.get(layer, NO_EDIT), ALL, own_rope)
 
     def check_layers(self, layers: Iterable[int]) -> None:
         if bad := [layer for layer in layers if layer not in range(self.depth)]:
@@ -150,9 +163,12 @@ class FrozenViT(Frozen):
         return self._memo.get("tokens", images, self._embed)
 
     def _embed(self, images: Tensor) -> Tensor:
-        return self.vit._pos_embed(
-            self.vit.patch_embed(self.preprocess.normalised(images).to(self.dtype))
-        )
+        patches = self.vit.patch_embed(self.preprocess.normalised(images).to(self.dtype))
+        tokens = self.vit._pos_embed(patches)
+        return tokens[0] if isinstance(tokens, tuple) else tokens  # Eva adds its rotary table.
+
+    def _rope(self, tokens: Tensor, prompts: Tensor | None) -> Tensor | None:
+        return None if self.rotary is None else self.rotary(tokens, prompts)
 
     def _join(self, tokens: Tensor, prompts: Tensor | None) -> Tensor:
         if prompts is not None:
@@ -166,13 +182,16 @@ class FrozenViT(Frozen):
             return slice(start, start + self.vit.num_prefix_tokens)
         return slice(start, None)
 
-    def _run(self, x: Tensor, edits: Mapping[int, Edit], rows: slice) -> Tensor:
+    def _run(
+        self, tokens: Tensor, prompts: Tensor | None, edits: Mapping[int, Edit], rows: slice
+    ) -> Tensor:
         self.check_layers(edits)
         for edit in edits.values():
             for site in edit.low_rank:
                 check_choice("a site", site, get_args(Site))
+        x = self._join(tokens, prompts)
         run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
-        return run(self.vit, x, dict(edits), rows)
+        return run(self.vit, x, dict(edits), rows, self._rope(tokens, prompts))
 
     @torch.no_grad()
     def _checked_output(self) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import timm
 from timm.layers import QuickGELU
-from timm.models.vision_transformer import checkpoint_filter_fn
+from timm.models import eva, vision_transformer
 from torch import nn
 
 _SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
@@ -58,7 +58,8 @@ def _load_file(model: Any, file: Path) -> None:
         if file.suffix == ".npz":
             model.load_pretrained(str(file))
         else:
-            weights = checkpoint_filter_fn(timm.models.load_state_dict(str(file)), model)
+            family = eva if isinstance(model, eva.Eva) else vision_transformer
+            weights = family.checkpoint_filter_fn(timm.models.load_state_dict(str(file)), model)
             heads = ("head.", "head_dist.")
             model.load_state_dict({k: v for k, v in weights.items() if not k.startswith(heads)})
     except Exception as error:  # Each format's reader has errors of its own.
@@ -85,4 +86,4 @@ def _close_names(name: str) -> list[str]:
         spelling = difflib.SequenceMatcher(None, name, known).ratio()
         return len(set(words) & set(own)), -abs(len(own) - len(words)), spelling
 
-    return sorted(timm.list_pretrained(["vit*", "deit*"]), key=closeness, reverse=True)[:3]
+    return sorted(timm.list_pretrained(["vit*", "deit*", "eva*"]), key=closeness, reverse=True)[:3]

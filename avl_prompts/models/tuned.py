@@ -1,8 +1,6 @@
 """A timm ViT whose own weights train, for the baselines."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,8 +8,9 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.block import fuses_attention
 from avl_prompts.backbones.loading import load_vit
-from avl_prompts.backbones.patch_dropout import drop_patches
+from avl_prompts.backbones.patch_dropout import dropping_patches
 from avl_prompts.backbones.preprocess import preprocess_for
+from avl_prompts.backbones.size_notice import warn_if_slow
 from avl_prompts.models.feature_model import FeatureModel, linear_head
 
 
@@ -32,20 +31,15 @@ class TunedViT(nn.Module):
     ) -> None:
         super().__init__()
         self.vit = load_vit(backbone, image_size)
+        warn_if_slow(self.vit, image_size)
         if not any(weight.requires_grad for weight in self.vit.parameters()):
             self.vit.requires_grad_(True)
         self.preprocess = preprocess_for(self.vit, test_crop)
         self.dtype = dtype
 
-    @contextmanager
-    def keeping_patches(self, share: float) -> Iterator[None]:
+    def keeping_patches(self, share: float) -> AbstractContextManager[None]:
         """Within it, a pass reads a random `share` of each image's patches."""
-        with ExitStack() as hooks:
-            if share < 1:
-                drop = partial(drop_patches, others=self.vit.num_prefix_tokens, share=share)
-                hook = self.vit.norm_pre.register_forward_pre_hook(lambda _, x: drop(*x))
-                hooks.enter_context(hook)
-            yield
+        return dropping_patches(self.vit, share) if share < 1 else nullcontext()
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.preprocess.normalised(x).float()
