@@ -13,6 +13,7 @@ from .data.augment import CropAndFlip as CropAndFlip
 from .data.gaussian import gaussian_benchmark as gaussian_benchmark
 from .data.names import class_names_of as class_names_of
 from .data.sources import load_images as load_images
+from .data.streams import domain_benchmark as domain_benchmark
 from .data.streams import split_benchmark as split_benchmark
 from .data.transform import TimmTransform as TimmTransform
 from .deploy.loading import load_model as load_model

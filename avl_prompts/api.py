@@ -44,6 +44,7 @@ def compare(
     data: str | Path,
     out: str | Path,
     seeds: Sequence[int] = (0,),
+    class_order_seeds: Sequence[int] = (),
     **options: Any,
 ) -> dict[Path, Results]:
     """Run several methods and seeds, as `avl-prompts compare` does. Returns results by folder.
@@ -51,12 +52,13 @@ def compare(
     Args:
         methods: Names or classes. One with options of its own is a pair, as in
             `("ewc", {"lr": 3e-5})`.
+        class_order_seeds: Repeat every run in each of these class orders.
         options: As for `run`. Each goes to the methods that take it.
     """
     entries = [methods] if isinstance(methods, str | type) else methods
     entries = [(e[0], _dotted(e[1])) if isinstance(e, tuple) else e for e in entries]
     shared = _dotted({"data": str(data), "out": Path(out), **options})
-    return show_comparison(runs_of(entries, seeds, shared))
+    return show_comparison(runs_of(entries, seeds, shared, class_order_seeds))
 
 
 def show_run(settings: RunSettings) -> Results:

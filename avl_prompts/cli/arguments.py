@@ -39,6 +39,9 @@ class Compare(Settings):
     """As for run. Quote one with options of its own, as in "ewc --lr 3e-5"."""
     seeds: tuple[int, ...] = (0,)
     """One run of each method for each."""
+    class_order_seeds: tuple[int, ...] = ()
+    """Repeat every run in each of these class orders, in OUT/METHOD/seedN-orderM. A report's row
+    is then the mean over them."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Report:
     """Where the files go. Unset: report/ in the first folder."""
     overwrite: bool = False
     """Replace an earlier report's files."""
+    mean_over_orders: bool = False
+    """Let any runs that differ in their class order share a row, as those of --class-order-seeds
+    always do."""
 
     def __post_init__(self) -> None:
         if not self.folders:
@@ -99,7 +105,7 @@ def parse(words: Sequence[str]) -> RunSettings | list[RunSettings] | Report | Pr
     flags = parsed.flags() | dotted
     runs: RunSettings | list[RunSettings]
     if isinstance(parsed, Compare):
-        runs = runs_of(parsed.methods, parsed.seeds, flags)
+        runs = runs_of(parsed.methods, parsed.seeds, flags, parsed.class_order_seeds)
     else:
         runs = settings_for(find_method(parsed.method), flags | {"seed": parsed.seed})
     check_source(parsed.data, parsed.test_list)

@@ -15,7 +15,7 @@ def report(arguments: Report) -> None:
     console, (runs, others) = terminal(), find_runs(arguments.folders)
     for path in others:
         console.print(f"Skipped {path}, which is not a run's", soft_wrap=True)
-    protocols = group_runs(runs)
+    protocols = group_runs(runs, arguments.mean_over_orders)
     for protocol in protocols:
         console.print(formats.terminal(protocol))
     from avl_prompts.reports.writing import write_report

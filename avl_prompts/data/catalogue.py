@@ -3,6 +3,13 @@
 from pathlib import Path
 
 NAMES = ("digits", "cifar100", "imagenet-r", "tiny-imagenet", "cub200")
+_DIGITS = (178, 182, 177, 183, 181, 182, 181, 179, 174, 180)
+CLASS_SIZES = {
+    "digits": [(count - round(count / 5), round(count / 5)) for count in _DIGITS],
+    "cifar100": [(500, 100)] * 100,
+    "tiny-imagenet": [(500, 50)] * 200,
+}
+"""By label, the numbers of training and test images."""
 
 
 def check_source(source: str | Path, test_list: str | Path | None) -> None:

@@ -1,6 +1,7 @@
-"""A user's folder of class folders."""
+"""A user's folder of class folders, or of domains that hold them."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from avl_prompts.data.cache import PixelCache
 from avl_prompts.data.decoding import Facts, read_file
 from avl_prompts.data.files import FileFinder, plain_name
 from avl_prompts.data.images import ImageData, Images
-from avl_prompts.data.layout import Layout, find_layout
+from avl_prompts.data.layout import Layout, find_domains, find_layout
 
 Split = Literal["stable", "exact"]
 _DECODERS = 8  # How many images are in memory at once while they are checked.
@@ -30,23 +31,21 @@ def load_folder(
     split: Split | None,
     bit_depth: int | None,
     cache_mb: float,
+    domains: bool | Sequence[str] = False,
 ) -> ImageData:
     """Index `root`, and check that every image in use can be read.
 
     All images become squares of one size: the longest shorter side among them, up to `max_side`.
     """
     finder = FileFinder()
-    layout = find_layout(root, finder)
-    names, pool = list(layout.train), None
-    if layout.test is not None:
-        train, test = _images(layout.train, names), _images(layout.test, names)
-    else:
-        if lone := [name for name in names if len(layout.train[name]) < 2]:
-            raise ValueError(f"These classes need a second image, to have one for testing: {lone}")
-        pool = _images(layout.train, names)
-        train, test = pool.split(seed) if split == "exact" else _stable_split(pool, layout, seed)
-        test = replace(test, split_by_default=split is None)
-    skipped = finder.skipped | _strays(root, layout)
+    chosen = [] if isinstance(domains, bool) else [plain_name(name) for name in domains]
+    layouts = find_domains(root, finder, chosen) if domains else {"": find_layout(root, finder)}
+    names = sorted({name for layout in layouts.values() for name in layout.train})
+    parts = {name: _divided(layout, names, seed, split) for name, layout in layouts.items()}
+    train, test, whole = (_joined({name: parts[name][i] for name in parts}) for i in range(3))
+    pool = whole if any(layout.test is None for layout in layouts.values()) else None
+    test = replace(test, split_by_default=pool is not None and split is None)
+    skipped = finder.skipped.union(*(_strays(root, layout) for layout in layouts.values()))
     train, test = train.first_per_class(train_per_class), test.first_per_class(test_per_class)
     paths = [*train.items, *test.items]
     cache = PixelCache(paths, max_side, cache_mb)
@@ -56,16 +55,44 @@ def load_folder(
         cache = PixelCache(paths, side, cache_mb)
     cache.bit_depth = depth = _bit_depth(facts, bit_depth)
     train, test = (replace(images, read=cache, bit_depth=depth) for images in (train, test))
-    summary = [_counts(root, len(names), train, test), *layout.notes]
+    domain_names = chosen or [name for name in layouts if name]
+    summary = [_counts(root, len(names), train, test)]
+    summary += [_domain_counts(name, train, test) for name in domain_names]
+    summary += [note for layout in layouts.values() for note in layout.notes]
     summary += [_skips(skipped), _copies(train, test, facts)]
     if depth is not None:
         summary.append(f"16-bit images are read as holding {depth}-bit values.")
-    return ImageData(train, test, names, summary="\n".join(summary), pool=pool)
+    return ImageData(train, test, names, "\n".join(summary), pool, domain_names)
+
+
+def _divided(
+    layout: Layout, names: list[str], seed: int, split: Split | None
+) -> tuple[Images, Images, Images]:
+    """The training images, the test images, and all of them."""
+    images = _images(layout.train, names)
+    if layout.test is not None:
+        test = _images(layout.test, names)
+        items, targets = [*images.items, *test.items], images.targets + test.targets
+        return images, test, replace(images, items=items, targets=targets)
+    if lone := [name for name, paths in layout.train.items() if len(paths) < 2]:
+        raise ValueError(
+            f"These classes need a second image, to have one for testing: {lone} in {layout.root}"
+        )
+    train, test = images.split(seed) if split == "exact" else _stable_split(images, layout, seed)
+    return train, test, images
+
+
+def _joined(by_domain: dict[str, Images]) -> Images:
+    """A folder without domains has one part, with an empty name."""
+    items = [item for images in by_domain.values() for item in images.items]
+    targets = [label for images in by_domain.values() for label in images.targets]
+    domains = [name for name, images in by_domain.items() if name for _ in images.items]
+    return Images(items, targets, read_file, domains=domains)  # type: ignore[arg-type]
 
 
 def _images(files: dict[str, list[Path]], names: list[str]) -> Images:
-    paths = [path for name in names for path in files[name]]
-    targets = [label for label, name in enumerate(names) for _ in files[name]]
+    paths = [path for name in names for path in files.get(name, ())]
+    targets = [label for label, name in enumerate(names) for _ in files.get(name, ())]
     return Images(paths, targets, read_file)  # type: ignore[arg-type]
 
 
@@ -86,8 +113,8 @@ def _stable_split(images: Images, layout: Layout, seed: int) -> tuple[Images, Im
 def _strays(root: Path, layout: Layout) -> set[Path]:
     """The files beside the class folders, which have no class."""
     parents = {root, layout.root}
-    for paths in (layout.test or {}).values():
-        parents.add(root / paths[0].relative_to(root).parts[0])
+    if layout.test_root is not None:
+        parents |= {layout.test_root, layout.test_root.parent}
     return {path for parent in parents for path in parent.iterdir() if path.is_file()}
 
 
@@ -110,6 +137,10 @@ def _bit_depth(facts: dict[Path, Facts], given: int | None) -> int | None:
 
 def _counts(root: Path, classes: int, train: Images, test: Images) -> str:
     return f"{root}: {classes} classes, {len(train)} training and {len(test)} test images."
+
+
+def _domain_counts(name: str, train: Images, test: Images) -> str:
+    return f"{name}: {train.domains.count(name)} training and {test.domains.count(name)} test."
 
 
 def _skips(skipped: set[Path]) -> str:

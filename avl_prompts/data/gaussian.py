@@ -8,8 +8,9 @@ from avalanche.benchmarks import CLScenario, OnlineCLExperience, nc_benchmark
 from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 
 from avl_prompts.checks import check_counts, check_positive
+from avl_prompts.data.order import ClassOrder, shuffled
 from avl_prompts.data.schedule import GaussianSchedule
-from avl_prompts.data.streams import shuffled, split_classes
+from avl_prompts.data.streams import split_classes, task_sizes
 
 EPISODE_BATCHES = 5
 # The papers' stream: 1,000 batches of 128, from 50,000 images of 100 classes.
@@ -26,6 +27,7 @@ def gaussian_benchmark(
     batch_size: int | None = None,
     sigma: float | None = None,
     test_groups: int = 1,
+    class_order: ClassOrder | None = None,
     class_order_seed: int | None = None,
     seed: int = 0,
 ) -> "GaussianBenchmark":
@@ -41,6 +43,7 @@ def gaussian_benchmark(
         sigma: The Gaussians' standard deviation, as a share of the stream's length. By default
             0.05, or 1.5 times the distance between peaks if that is more, so that classes meet.
         test_groups: The test set is cut into so many experiences, by when their classes peak.
+        class_order: As for `split_benchmark`.
         class_order_seed: Shuffles the order of the peaks, which is otherwise label order.
         seed: Fixes the episodes' classes and images.
     """
@@ -51,8 +54,9 @@ def gaussian_benchmark(
     whole, tested = (nc_benchmark(d, d, 1, task_labels=False, shuffle=False) for d in (train, test))
     if unknown := sorted(set(tested.classes_order) - set(whole.classes_order)):
         raise ValueError(f"The test set has classes that training lacks: {unknown}")
-    order = shuffled(whole.classes_order, class_order_seed)
-    test_stream = split_classes(train, test, order, test_groups, task_labels=False).test_stream
+    order = shuffled(sorted(whole.classes_order), class_order_seed, class_order)
+    sizes = task_sizes(len(order), test_groups)
+    test_stream = split_classes(train, test, order, sizes, task_labels=False).test_stream
     dataset = whole.train_stream[0].dataset
     images, classes = epochs * len(dataset), len(order)
     if batch_size is None:

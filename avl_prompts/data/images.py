@@ -33,6 +33,8 @@ class Images(Dataset):
     """The real depth of its 16-bit files, if it has any."""
     split_by_default: bool = False
     """Whether it was set apart from a folder by the default split, which has changed."""
+    domains: Sequence[str] = ()
+    """The name of each image's domain, if there are domains. "Per class" is then per domain too."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -65,6 +67,28 @@ class Images(Dataset):
     def first_classes(self, count: int) -> Self:
         return self._subset([i for i, label in enumerate(self.targets) if label < count])
 
+    def of_domain(self, name: str) -> Self:
+        return self._subset([i for i, domain in enumerate(self.domains) if domain == name])
+
+    def shots(self, count: int, classes: Collection[int]) -> Self:
+        """With exactly the first `count` images of each of `classes`, and all of the others."""
+        for (label, domain), size in Counter(self.groups()).items():
+            if label in classes and size < count:
+                raise ValueError(
+                    f"{self.name_of(label, domain)} has {size} training image(s), too few for "
+                    f"{count} shots"
+                )
+        places = enumerate(self._places())
+        return self._subset([i for i, n in places if n < count or self.targets[i] not in classes])
+
+    def groups(self) -> list[tuple[int, str]]:
+        """Each image's label, and its domain or an empty name."""
+        return list(zip(self.targets, self.domains or [""] * len(self), strict=True))
+
+    def name_of(self, label: int, domain: str) -> str:
+        """To begin an error message."""
+        return f"The class {self.classes[label]!r}" + (f" of {domain}" if domain else "")
+
     def split(self, seed: int) -> tuple[Self, Self]:
         """Training and test images, with a random fifth of each class, at least one, as test."""
         by_class = defaultdict(list)
@@ -79,14 +103,15 @@ class Images(Dataset):
 
     def _places(self) -> Iterator[int]:
         """Each image's position within its class."""
-        taken: Counter[int] = Counter()
-        for label in self.targets:
-            yield taken[label]
-            taken[label] += 1
+        taken: Counter[tuple[int, str]] = Counter()
+        for group in self.groups():
+            yield taken[group]
+            taken[group] += 1
 
     def _subset(self, indices: list[int]) -> Self:
         items, targets = [self.items[i] for i in indices], [self.targets[i] for i in indices]
-        return replace(self, items=items, targets=targets)
+        domains = [self.domains[i] for i in indices] if self.domains else ()
+        return replace(self, items=items, targets=targets, domains=domains)
 
 
 @dataclass(frozen=True)
@@ -100,6 +125,8 @@ class ImageData:
     """What was found in a folder, and what was left out."""
     pool: Images | None = None
     """The images that a seed divided into the two sets, if one did."""
+    domain_names: Sequence[str] = ()
+    """Of a folder that was read by domain."""
 
     def __post_init__(self) -> None:
         for split in ("train", "test"):
@@ -121,9 +148,9 @@ class ImageData:
     def validation(self, train_per_class: int) -> Self:
         """For tuning: each class's first training images, with its others as the test set."""
         rest = self.train.after_first_per_class(train_per_class)
-        if lacking := sorted(set(self.train.targets) - set(rest.targets)):
+        if lacking := sorted(set(self.train.groups()) - set(rest.groups())):
             raise ValueError(
-                f"The class {self.class_names[lacking[0]]!r} has no training image left for "
+                f"{self.train.name_of(*lacking[0])} has no training image left for "
                 f"validation after its first {train_per_class}"
             )
         return replace(self, train=self.train.first_per_class(train_per_class), test=rest)
@@ -146,6 +173,9 @@ class ImageData:
         """`fingerprint`, and for a folder that a seed splits, one that all seeds share."""
         own, pooled = (xxhash.xxh3_64(json.dumps(self.class_names).encode()) for _ in range(2))
         own.update(json.dumps(self.train.targets).encode())
+        if self.domain_names:
+            own.update(json.dumps([self.train.domains, self.test.domains]).encode())
+            pooled.update(json.dumps(self.pool.domains if self.pool else None).encode())
         unread = deque(self.train.items)
         if self.pool is not None:
             pooled.update(json.dumps(self.pool.targets).encode())

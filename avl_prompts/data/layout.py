@@ -1,6 +1,7 @@
-"""Tell which of a user's folders are splits, and which are classes."""
+"""Tell which of a user's folders are domains, which are splits, and which are classes."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class Layout(NamedTuple):
     train: dict[str, list[Path]]
     test: dict[str, list[Path]] | None
     notes: list[str]
+    test_root: Path | None = None
 
 
 def find_layout(root: Path, finder: FileFinder) -> Layout:
@@ -43,7 +45,32 @@ def find_layout(root: Path, finder: FileFinder) -> Layout:
         raise ValueError(f"{labelled[0]} has classes that training lacks: {unknown}")
     if missing := sorted(train.keys() - test.keys()):
         raise ValueError(f"{labelled[0]} lacks these training classes: {missing}")
-    return Layout(trains[0], train, test, notes)
+    return Layout(trains[0], train, test, notes, labelled[0])
+
+
+def find_domains(root: Path, finder: FileFinder, chosen: Sequence[str]) -> dict[str, Layout]:
+    """The layout of each `chosen` folder in `root`, or of them all, sorted by name."""
+    found = {plain_name(path.name): path for path in finder.folders(root)}
+    names = sorted(map(plain_name, chosen or found))
+    if unknown := [name for name in names if name not in found]:
+        raise ValueError(f"{root} has no domain {unknown[0]!r}. It has {', '.join(found)}.")
+    if not len(set(names)) == len(names) > 1:
+        raise ValueError(f"There must be two or more domains, each named once. Got {names}.")
+    for path in map(found.__getitem__, names):
+        is_split = any(_is_named(path, word, finder) for word in (*_TRAIN, *_TEST))
+        if is_split or not finder.folders(path):
+            raise ValueError(
+                f"{path} {'is a split' if is_split else 'has no class folders'}, so it is not a "
+                "domain. The layout must be DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/."
+            )
+    layouts = {name: find_layout(found[name], finder) for name in names}
+    for name, layout in layouts.items():
+        others = {c for other in layouts.values() if other is not layout for c in other.train}
+        if others.isdisjoint(layout.train):
+            raise ValueError(f"{found[name]} shares no class with the other domains")
+        if lacking := sorted(others - layout.train.keys()):
+            layout.notes.append(f"{name} lacks {len(lacking)} class(es), such as {lacking[0]}.")
+    return layouts
 
 
 def _without_splits(root: Path, tests: list[Path], finder: FileFinder) -> Layout:
@@ -58,7 +85,7 @@ def _without_splits(root: Path, tests: list[Path], finder: FileFinder) -> Layout
     if len(inner) == 1 and len(names := inner.pop()) > 1:
         notes.append(
             f"The classes are the folders in {root}, and not the sub-folders that all of them "
-            f"have, such as {names[0]}."
+            f"have, such as {names[0]}. If they are domains, use --scenario domain."
         )
     return Layout(root, classes, None, notes)
 
@@ -71,7 +98,8 @@ def _classes(
         if folder not in leaving and inner & set(_TRAIN) and inner & set(_TEST):
             raise ValueError(
                 f"{folder} holds splits, so it is not one class. Pass that folder, or put the "
-                "class folders inside train/ and test/."
+                "class folders inside train/ and test/. If it is a domain, use --scenario domain, "
+                "or domains=True in load_images."
             )
     return finder.classes(parent, leaving)
 

@@ -1,6 +1,7 @@
 """Datasets by name or by folder."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -31,6 +32,7 @@ def load_images(
     split: Split | None = None,
     bit_depth: int | None = None,
     cache_mb: float = 8192,
+    domains: bool | Sequence[str] = False,
     verbose: bool = True,
 ) -> ImageData:
     """Load a named dataset or a folder of class folders as uint8 images.
@@ -49,6 +51,8 @@ def load_images(
             all of their values.
         cache_mb: Decoded files are kept in a temporary file of at most so many MiB, for as long
             as the images are in use. 0 decodes each file at every use.
+        domains: Read a folder of domains, for `domain_benchmark`: True for all of them, or their
+            names in the order to learn them. The counts per class then hold in each domain.
         verbose: Print what was found in a folder and what was left out, which is also `summary`.
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
@@ -57,10 +61,15 @@ def load_images(
     check_choice("split", split or "stable", get_args(Split))
     if bit_depth not in (None, *BIT_DEPTHS):
         raise ValueError(f"bit_depth must be one of {BIT_DEPTHS}, got {bit_depth!r}")
+    if isinstance(domains, str):
+        raise ValueError(f"domains must be True or a list of names, got {domains!r}")
+    if domains and source in NAMES:
+        raise ValueError(f"{source} has no domains. Pass a folder of DOMAIN/CLASS/ folders.")
     if source not in NAMES:
         options: Any = {"max_side": max_side, "seed": seed, "split": split, "bit_depth": bit_depth}
         root = Path(source).expanduser()
-        data = load_folder(root, train_per_class, test_per_class, cache_mb=cache_mb, **options)
+        options |= {"cache_mb": cache_mb, "domains": domains}
+        data = load_folder(root, train_per_class, test_per_class, **options)
         if verbose:
             print(data.summary, file=sys.stderr)
         return data

@@ -1,55 +1,107 @@
-"""Split a dataset's classes into an Avalanche benchmark."""
+"""Split a dataset into an Avalanche benchmark, by class or by domain."""
 
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from avalanche.benchmarks import nc_benchmark
+from avalanche.benchmarks import dataset_benchmark, nc_benchmark
 
 from avl_prompts.checks import check_counts
 from avl_prompts.data.images import ImageData
+from avl_prompts.data.order import ClassOrder, shuffled
 
 
 def split_benchmark(
     data: ImageData,
     tasks: int,
     *,
+    first_task_classes: int | None = None,
+    shots: int | None = None,
     task_labels: bool = False,
+    class_order: ClassOrder | None = None,
     class_order_seed: int | None = None,
     transform: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """An `nc_benchmark` of `tasks` experiences, in label order unless a seed shuffles it.
+    """An `nc_benchmark` of `tasks` experiences. Labels keep their meaning in `data.class_names`.
 
-    Labels keep their meaning in `data.class_names`. If the classes do not divide evenly, the
-    first tasks get one more each. `transform` is applied to every uint8 image. This library's
-    strategies need none, and Avalanche's own need one such as `TimmTransform`.
+    Args:
+        tasks: If the classes do not divide evenly, the first tasks get one more each.
+        first_task_classes: The size of the first task. The other `tasks - 1` share the rest.
+        shots: Tasks after the first keep only so many training images of each class, its first.
+        class_order: "numpy" shuffles as most papers do, with the seed 1993 unless one is given.
+        class_order_seed: Shuffles the classes, which are otherwise in label order.
+        transform: Is applied to every uint8 image. This library's strategies need none, and
+            Avalanche's own need one such as `TimmTransform`.
     """
-    order = shuffled(set(data.train.targets), class_order_seed)
-    return split_classes(data.train, data.test, order, tasks, task_labels, transform)
+    check_counts(shots=shots)
+    order = shuffled(sorted(set(data.train.targets)), class_order_seed, class_order)
+    sizes, train = task_sizes(len(order), tasks, first_task_classes), data.train
+    if shots is not None:
+        if tasks == 1:
+            raise ValueError("shots is for the tasks after the first, and there is only one task")
+        train = train.shots(shots, set(order[sizes[0] :]))
+    return split_classes(train, data.test, order, sizes, task_labels, transform)
 
 
-def shuffled(classes: Iterable[int], seed: int | None) -> list[int]:
-    """Without a seed, label order."""
-    order = sorted(classes)
-    if seed is not None:
-        random.Random(seed).shuffle(order)
-    return order
+def domain_benchmark(
+    data: ImageData,
+    *,
+    shots: int | None = None,
+    class_order: ClassOrder | None = None,
+    class_order_seed: int | None = None,
+    transform: Callable[[Any], Any] | None = None,
+) -> Any:
+    """One training and one test experience per domain. Its `domain_names` has their order.
+
+    `data` is from `load_images(folder, domains=True)`. The keywords are those of
+    `split_benchmark`, and here it is the domains that are shuffled.
+    """
+    check_counts(shots=shots)
+    if not data.domain_names:
+        raise ValueError("These images have no domains. Use load_images(folder, domains=True).")
+    names = shuffled(data.domain_names, class_order_seed, class_order)
+    train, test = ([part.of_domain(name) for name in names] for part in (data.train, data.test))
+    if empty := [name for name, images in zip(names, train, strict=True) if not images]:
+        raise ValueError(f"The domain {empty[0]} has no images of the classes in use")
+    if shots is not None:
+        train[1:] = [images.shots(shots, set(images.targets)) for images in train[1:]]
+    benchmark = dataset_benchmark(train, test, train_transform=transform, eval_transform=transform)
+    benchmark.domain_names = names
+    return benchmark
+
+
+def task_sizes(classes: int, tasks: int, first_task_classes: int | None = None) -> list[int]:
+    """The number of classes in each task."""
+    check_counts(tasks=tasks, first_task_classes=first_task_classes)
+    if first_task_classes is None:
+        if tasks > classes:
+            raise ValueError(f"Cannot split {classes} classes into {tasks} tasks")
+        size, extra = divmod(classes, tasks)
+        return [size + (task < extra) for task in range(tasks)]
+    if tasks == 1:
+        raise ValueError("first_task_classes needs two or more tasks, since the first one counts")
+    if (rest := classes - first_task_classes) < tasks - 1:
+        raise ValueError(
+            f"A first task of {first_task_classes} classes leaves {max(rest, 0)} of the {classes}, "
+            f"too few for {tasks - 1} more task(s)"
+        )
+    return [first_task_classes, *task_sizes(rest, tasks - 1)]
 
 
 def split_classes(
-    train: Any, test: Any, order: list[int], tasks: int, task_labels: bool, transform: Any = None
+    train: Any,
+    test: Any,
+    order: list[int],
+    sizes: list[int],
+    task_labels: bool,
+    transform: Any = None,
 ) -> Any:
-    check_counts(tasks=tasks)
-    if tasks > len(order):
-        raise ValueError(f"Cannot split {len(order)} classes into {tasks} tasks")
-    size, extra = divmod(len(order), tasks)
     return nc_benchmark(
         train,
         test,
-        tasks,
+        len(sizes),
         task_labels=task_labels,
         train_transform=transform,
         eval_transform=transform,
         fixed_class_order=order,
-        per_exp_classes=dict.fromkeys(range(extra), size + 1) or None,
+        per_exp_classes=dict(enumerate(sizes)),
     )

@@ -1,27 +1,33 @@
-"""The papers' average accuracy and forgetting, as an Avalanche metric."""
+"""The accuracies and the forgetting that papers report, as an Avalanche metric."""
 
 from typing import Any
 
+import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training import JointTraining
 from torch import Tensor
 
 from avl_prompts.data.experiences import is_online, origin_task, stream_length
-from avl_prompts.evaluation.matrix import AccuracyMatrix
+from avl_prompts.evaluation.matrix import AccuracyMatrix, mean
 from avl_prompts.view import StrategyView
 
 
 class PaperMetrics(PluginMetric):
-    """Average accuracy and forgetting after each `eval`, as fractions, for any strategy.
+    """Four figures after each `eval`, as fractions, for any strategy.
 
-    Unlike Avalanche's stream metrics, they weigh tasks equally, leave out tasks yet to come, and
-    measure forgetting from a task's best earlier accuracy. Experience i of an evaluation stream
-    is the test of training experience i, so a stream of another length gets neither. A figure
-    that lacks an evaluation it needs is not emitted.
+    `Average_Accuracy` weighs tasks equally, and `Final_Accuracy` weighs test images equally.
+    `Average_Incremental_Accuracy` is the mean of the latter over the tasks so far, and
+    `Average_Forgetting` is measured from a task's best earlier accuracy. Unlike Avalanche's stream
+    metrics, all leave out tasks yet to come. A figure that lacks an evaluation it needs is not
+    emitted.
+
+    Experience i of an evaluation stream is the test of training experience i, so a stream of
+    another length gets none. The exception is a single test set, as `ni_benchmark` has. It has no
+    forgetting, and its accuracies cover its images of the classes seen.
 
     The pieces of a `split_online_stream` count towards the task that they were cut from. A
-    task-free stream has no forgetting, and its accuracy is that of the whole evaluation stream.
+    task-free stream has only the first two, which both cover the whole evaluation stream.
 
     `matrices` holds the accuracy matrix of each evaluation stream, by the stream's name.
     """
@@ -39,20 +45,18 @@ class PaperMetrics(PluginMetric):
         # Each evaluation stream's (correct, count) by experience, since the last training step.
         self._counts: dict[str, dict[int, tuple[int, int]]] = {}
         self._evaluated: set[str] = set()
+        self._single: set[str] = set()  # The streams that are one test set for all tasks.
+        self._seen: Tensor | None = None  # While one of those is evaluated, the classes to score.
         self._correct: Tensor | int = 0
-        self._count = 0
+        self._count: Tensor | int = 0
 
     def result(self) -> dict[str, float]:
-        values: dict[str, float | None] = {}
-        for stream in sorted(self._evaluated):
-            suffix = f"eval_phase/{stream}_stream"
-            if self._task_free:
-                correct, count = map(sum, zip(*self._counts[stream].values(), strict=True))
-                values[f"Average_Accuracy/{suffix}"] = correct / count
-            else:
-                values[f"Average_Accuracy/{suffix}"] = self.matrices[stream].average_accuracy()
-                values[f"Average_Forgetting/{suffix}"] = self.matrices[stream].forgetting()
-        return {name: value for name, value in values.items() if value is not None}
+        return {
+            f"{name}/eval_phase/{stream}_stream": value
+            for stream in sorted(self._evaluated)
+            for name, value in self._figures(stream).items()
+            if value is not None
+        }
 
     def accuracies(self, stream: str) -> dict[int, float]:
         """The accuracy on each experience of `stream` evaluated since the last training step."""
@@ -84,7 +88,7 @@ class PaperMetrics(PluginMetric):
             # Joint training learns all its experiences as one.
             learned = strategy._experiences if isinstance(strategy, JointTraining) else [task]
             self._tasks.extend(experience.logging().current_experience for experience in learned)
-            self._classes[task.current_experience] = _classes_of(task)
+            self._classes |= {e.logging().current_experience: _classes_of(e) for e in learned}
             self._stream_length = stream_length(task)
 
     def after_training_iteration(self, strategy: StrategyView) -> None:
@@ -97,32 +101,75 @@ class PaperMetrics(PluginMetric):
         self._evaluated = set()
 
     def before_eval_exp(self, strategy: StrategyView) -> None:
-        self._correct, self._count = 0, 0
+        self._correct, self._count, self._seen = 0, 0, None
+        if self._is_single_test_set(strategy.experience):
+            seen = sorted(set().union(*self._classes.values()))
+            self._seen = torch.tensor(seen, device=strategy.device)
 
     def after_eval_iteration(self, strategy: StrategyView) -> None:
-        self._correct += (strategy.mb_output.argmax(dim=1) == strategy.mb_y).sum()
-        self._count += len(strategy.mb_y)
+        right = strategy.mb_output.argmax(dim=1) == strategy.mb_y
+        if self._seen is None:
+            self._count += len(right)
+        else:
+            scored = (strategy.mb_y[:, None] == self._seen).any(dim=1)
+            right, self._count = right & scored, self._count + scored.sum()
+        self._correct += right.sum()
 
     def after_eval_exp(self, strategy: StrategyView) -> None:
         experience = strategy.experience
         stream, length = experience.origin_stream.name, stream_length(experience)
+        correct, count, single = int(self._correct), int(self._count), self._seen is not None
         # A piece of a test stream is no task, and nor is another benchmark's experience.
-        if not self._count or is_online(experience) or self._is_foreign(experience):
+        if not count or is_online(experience) or self._is_foreign(experience):
+            return
+        matches = single or len({self._stream_length, length} - {None}) < 2
+        if not (matches or self._task_free):
             return
         counts = self._counts.setdefault(stream, {})
-        counts[experience.current_experience] = int(self._correct), self._count
+        counts[experience.current_experience] = correct, count
         if self._task_free:
             if len(counts) == length:
                 self._evaluated.add(stream)
-        elif self._tasks and len({self._stream_length, length} - {None}) < 2:
+        elif self._tasks:
             matrix = self.matrices.setdefault(stream, AccuracyMatrix(self._tasks))
             row = matrix.rows.setdefault(len(self._tasks) - 1, {})
-            row[experience.current_experience] = int(self._correct) / self._count
+            row[experience.current_experience] = correct / count
             self._evaluated.add(stream)
+            self._single = self._single | {stream} if single else self._single - {stream}
 
     def after_eval(self, strategy: StrategyView) -> list[MetricValue]:
         step = strategy.clock.train_iterations
         return [MetricValue(self, name, value, step) for name, value in self.result().items()]
+
+    def _figures(self, stream: str) -> dict[str, float | None]:
+        counts = self._counts[stream]
+        if self._task_free:
+            correct, count = map(sum, zip(*counts.values(), strict=True))
+            return dict.fromkeys(("Average_Accuracy", "Final_Accuracy"), correct / count)
+        matrix = self.matrices[stream]
+        if stream in self._single:
+            stages = [matrix.rows.get(j, {}).get(0) for j in range(len(self._tasks))]
+            average, forgetting = stages[-1], None
+        else:
+            stages = matrix.by_image({task: count for task, (_, count) in counts.items()})
+            average, forgetting = matrix.average_accuracy(), matrix.forgetting()
+        return {
+            "Average_Accuracy": average,
+            "Average_Forgetting": forgetting,
+            "Final_Accuracy": stages[-1],
+            "Average_Incremental_Accuracy": mean(stages),
+        }
+
+    def _is_single_test_set(self, experience: Any) -> bool:
+        """Whether it tests all of its benchmark's tasks, and their classes are known."""
+        stream = experience.origin_stream
+        tasks = getattr(getattr(stream, "benchmark", None), "n_experiences", 1)
+        return (
+            stream.name == "test"
+            and stream_length(experience) == 1 < tasks == self._stream_length
+            and all(self._classes.get(task) for task in self._tasks)
+            and not self._task_free
+        )
 
     def _is_foreign(self, experience: Any) -> bool:
         """Whether a task with its index was learned, and shares no class with it."""

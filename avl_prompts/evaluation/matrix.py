@@ -1,5 +1,6 @@
-"""The accuracy matrix, and the papers' two summaries of it."""
+"""The accuracy matrix, and its summaries."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -21,6 +22,13 @@ class AccuracyMatrix:
             return None
         return fmean(final[task] for task in set(self.tasks))
 
+    def by_image(self, sizes: Mapping[int, int]) -> list[float | None]:
+        """At each checkpoint, the accuracy over all test images of the tasks learned by then."""
+        return [
+            weighted(self.rows.get(j, {}), sizes, set(self.tasks[: j + 1]))
+            for j in range(len(self.tasks))
+        ]
+
     def forgetting(self) -> float | None:
         """The mean, over all tasks but the last, of best earlier accuracy minus the latest."""
         drops = []
@@ -31,3 +39,22 @@ class AccuracyMatrix:
             *earlier, latest = (self.rows[j][task] for j in checkpoints)
             drops.append(max(earlier) - latest)
         return fmean(drops) if drops else None
+
+
+def weighted(row: Mapping[int, float], sizes: Mapping[int, int], tasks: set[int]) -> float | None:
+    """The accuracy over all images of `tasks`, if each has an accuracy and a number of images."""
+    if not tasks <= row.keys() & sizes.keys():
+        return None
+    return fmean([row[task] for task in tasks], [sizes[task] for task in tasks])
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """None if any is."""
+    known = all_known(values)
+    return fmean(known) if known else None
+
+
+def all_known(values: Iterable[float | None]) -> list[float]:
+    values = list(values)
+    known = [value for value in values if value is not None]
+    return known if len(known) == len(values) else []

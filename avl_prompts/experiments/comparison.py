@@ -18,9 +18,12 @@ _NAME_LENGTH = 80
 
 
 def runs_of(
-    entries: Iterable[Entry], seeds: Sequence[int], shared: Mapping[str, Any]
+    entries: Iterable[Entry],
+    seeds: Sequence[int],
+    shared: Mapping[str, Any],
+    class_order_seeds: Sequence[int] = (),
 ) -> list[RunSettings]:
-    """Seed by seed, so that a comparison that is cut short has all its methods."""
+    """Repetition by repetition, so that a comparison that is cut short has all its methods."""
     found = [_read(entry, shared) for entry in entries]
     if not found or not seeds:
         raise ValueError("compare needs at least one method and one seed")
@@ -32,13 +35,20 @@ def runs_of(
     for method, own, folder in found:
         if {"out", "seed"} & own.keys() or "seed" in shared:
             raise ValueError(f"{method.name} cannot have an --out or a --seed of its own")
+        if class_order_seeds and "class_order_seed" in {**shared, **own}:
+            raise ValueError("Give --class-order-seeds or --class-order-seed, and not both")
         taken = {k: v for k, v in shared.items() if not _why_not_shared(method, shared, own, k)}
         run = settings_for(method, taken | own | {"out": Path(shared["out"]) / folder})
         if variants.setdefault(folder.lower(), run) != run:
             raise ValueError(f"Two methods would share the folder {run.out}. Rename one's class.")
+    orders: dict[str, dict[str, Any]] = {
+        f"-order{order}": {"class_order_seed": order, "repeats_orders": True}
+        for order in class_order_seeds
+    }
     return [
-        replace(run, seed=seed, out=run.out / f"seed{seed}")
+        replace(run, seed=seed, out=run.out / f"seed{seed}{suffix}", **order)
         for seed in dict.fromkeys(seeds)
+        for suffix, order in (orders or {"": {}}).items()
         for run in variants.values()
     ]
 

@@ -28,6 +28,7 @@ def describe(settings: RunSettings, data: ImageData, strategy: Strategy) -> dict
     record |= {
         "method": method.name,
         "seed": settings.seed,
+        "repeats_orders": settings.repeats_orders,
         "defaults_version": settings.defaults_version,
         "data_fingerprint": fingerprint,
         "source_fingerprint": pooled or fingerprint,

@@ -4,10 +4,12 @@ from typing import Any
 
 from rich.progress import Progress
 from rich.table import Table
+from rich.text import Text
 
 from avl_prompts.evaluation.evaluator import AnyRankLogger
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import SCENARIOS
+from avl_prompts.text import printable
 from avl_prompts.view import StrategyView
 
 
@@ -36,19 +38,25 @@ class ProgressLogger(AnyRankLogger):
 
 
 def result_table(results: Results) -> Table:
-    if not SCENARIOS[results.settings["scenario"]].has_tasks:
+    scenario = SCENARIOS[results.settings["scenario"]]
+    if not scenario.has_tasks:
         table = Table("Group", "Classes", "After its part", "At the end")
     else:
-        table = Table("Task", "Classes", "When learned", "At the end")
+        table = Table(scenario.phase_name.capitalize(), "Classes", "When learned", "At the end")
     for column in table.columns[1:]:
         column.justify = "right"
     matrix = results.accuracy_matrix
     for task, classes in enumerate(results.task_classes):
         learned = _figure(matrix[task][task] if len(matrix) == len(matrix[0]) else None)
         final = _figure(matrix[-1][task])
-        table.add_row(str(task + 1), str(len(classes)), learned, final)
+        name = printable(results.domains[task]) if results.domains else str(task + 1)
+        table.add_row(Text(name), str(len(classes)), learned, final)
     table.add_section()
-    table.add_row("Average accuracy", "", "", _figure(results.average_accuracy), style="bold")
+    average = "Average accuracy" + (f" (by {scenario.phase_name})" if scenario.has_tasks else "")
+    table.add_row(average, "", "", _figure(results.average_accuracy), style="bold")
+    table.add_row("Final accuracy (by image)", "", "", _figure(results.final_accuracy))
+    incremental = _figure(results.average_incremental_accuracy)
+    table.add_row("Average incremental accuracy", "", "", incremental)
     table.add_row("Forgetting", "", "", _figure(results.forgetting))
     table.add_row("Feature drift", "", "", _figure(results.feature_drift))
     return table

@@ -62,6 +62,7 @@ def _parsed(method: Method, flag: str, value: Any) -> Any:
 def _check(given: RunSettings, settings: RunSettings) -> None:
     """All that can be refused before anything is loaded. `settings` have had their presets."""
     method, stream, flags = settings.method, settings.stream, given.flags()
+    stream.check(settings)
     plugins = {name: PLUGINS[name][0].of(settings.keywords(name)) for name in settings.plugins}
     if given.consolidate_every and not any(
         hasattr(p, "consolidate_every") for p in plugins.values()

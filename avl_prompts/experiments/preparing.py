@@ -28,6 +28,7 @@ from avl_prompts.training.online import check_online
 class Prepared:
     settings: RunSettings
     data: ImageData
+    benchmark: Any
     phases: list[Phase]
     strategy: Strategy
     resolved: dict[str, Any]
@@ -37,6 +38,11 @@ class Prepared:
     def test_stream(self) -> Any:
         return self.phases[-1].test
 
+    @property
+    def test_images(self) -> list[int]:
+        """How many each task has."""
+        return [len(experience.dataset) for experience in self.test_stream]
+
 
 def prepare(settings: RunSettings) -> Prepared:
     settings, scenario = with_presets(settings), settings.stream
@@ -45,7 +51,7 @@ def prepare(settings: RunSettings) -> Prepared:
     np.random.seed(settings.seed % 2**32)
     backbone, side = _load_backbone(settings)
     data = _load_data(settings, max(256, round(side / (settings.test_crop or 1))))
-    settings = replace(settings, tasks=settings.tasks or min(10, len(data.class_names) // 2) or 1)
+    settings = replace(settings, tasks=scenario.count_tasks(settings, data))
     benchmark = scenario.benchmark(settings, data)
     settings = replace(settings, batch_size=scenario.batch_size(settings, benchmark))
     strategy = _build_strategy(settings, backbone, data.class_names, benchmark.test_stream)
@@ -53,7 +59,7 @@ def prepare(settings: RunSettings) -> Prepared:
     if not (scenario.has_boundaries or strategy.options.TAKES_WHOLE_STREAM):
         check_online(strategy, eval_streams=[])
     phases = scenario.plan(settings, data, benchmark, strategy)
-    return Prepared(settings, data, phases, strategy, describe(settings, data, strategy))
+    return Prepared(settings, data, benchmark, phases, strategy, describe(settings, data, strategy))
 
 
 def _load_backbone(settings: RunSettings) -> tuple[nn.Module, int]:
@@ -85,6 +91,7 @@ def _load_data(settings: RunSettings, max_side: int) -> ImageData:
         split=settings.split or ("exact" if first_release else "stable"),
         bit_depth=settings.bit_depth or (16 if first_release else None),
         cache_mb=settings.cache_mb,
+        domains=settings.domains or settings.stream.has_domains,
         verbose=False,
     ).first_classes(settings.first_classes)
     return data.validation(train) if settings.validation and train else data

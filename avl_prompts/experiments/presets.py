@@ -9,6 +9,7 @@ from typing import Any
 
 from avl_prompts.config.methods import CLIPOptions
 from avl_prompts.config.registry import PLUGINS
+from avl_prompts.data.order import order_seed
 from avl_prompts.experiments.settings import RunSettings
 
 BACKBONES = {
@@ -52,7 +53,9 @@ def with_presets(settings: RunSettings) -> RunSettings:
         settings = _with_defaults(settings, _first_defaults(settings))
     if every := settings.consolidate_every:
         settings = _with_defaults(settings, {f"{p}.consolidate_every": every for p in PLUGINS})
-    return settings
+    return replace(
+        settings, class_order_seed=order_seed(settings.class_order_seed, settings.class_order)
+    )
 
 
 def _first_defaults(settings: RunSettings) -> dict[str, Any]:

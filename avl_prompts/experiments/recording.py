@@ -72,7 +72,7 @@ def results_of(run: Prepared, record: Record) -> Results:
     if record.first_features is not None:
         last = collect_features(strategy, run.test_stream[0])
         drift = feature_drift(record.first_features, last)
-    return Results(
+    results = Results(
         average_accuracy=record.accuracies[-1],
         forgetting=record.forgetting[-1],
         feature_drift=drift,
@@ -87,7 +87,9 @@ def results_of(run: Prepared, record: Record) -> Results:
         inference_ms_per_image=_inference_ms(strategy, run.test_stream[0]),
         hardware=_hardware(strategy.device),
         settings=run.resolved,
+        domains=getattr(run.benchmark, "domain_names", None),
     )
+    return results.with_test_images(run.test_images)
 
 
 def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
@@ -96,10 +98,9 @@ def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
     record.eval_seconds += time.perf_counter() - start
     paper = next(m for m in run.strategy.evaluator.metrics if isinstance(m, PaperMetrics))
     accuracies = paper.accuracies("test")
-    average = metrics["Average_Accuracy/eval_phase/test_stream"]
-    if not run.settings.stream.has_tasks:  # Joint training too is scored by image there.
-        sizes = [len(experience.dataset) for experience in phase.test]
-        average = sum(size * accuracies[i] for i, size in enumerate(sizes)) / sum(sizes)
+    # Without tasks, joint training too is scored by image.
+    figure = "Average_Accuracy" if run.settings.stream.has_tasks else "Final_Accuracy"
+    average = metrics[f"{figure}/eval_phase/test_stream"]
     record.matrix.append([_percent(accuracies.get(i)) for i in range(len(run.test_stream))])
     record.accuracies.append(100 * average)
     record.forgetting.append(_percent(metrics.get("Average_Forgetting/eval_phase/test_stream")))

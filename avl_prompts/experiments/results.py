@@ -2,14 +2,16 @@
 
 import json
 import platform
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from avl_prompts import __version__
 from avl_prompts.config.registry import METHODS, PLUGINS
+from avl_prompts.evaluation.matrix import mean, weighted
+from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.storage.files import write_atomically
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
@@ -19,7 +21,7 @@ INCIDENTAL: tuple[str, ...] = (
     *("out", "resume", "overwrite", "workers", "cache_mb", "device", "compile"),
     # The effects of these are among the other settings.
     *("data", "download_dir", "test_list", "preset", "defaults_version", "consolidate_every"),
-    *("source_fingerprint", "resumed_in", "own_method"),
+    *("source_fingerprint", "resumed_in", "own_method", "repeats_orders"),
 )
 _LIBRARIES = ("avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
@@ -47,8 +49,27 @@ class Results:
     forgetting_curve: list[float | None] | None = None
     trainable_parameters: int | None = None
     inference_ms_per_image: float | None = None
+    final_accuracy: float | None = None
+    average_incremental_accuracy: float | None = None
+    final_accuracy_curve: list[float | None] | None = None
+    task_test_images: list[int] | None = None
+    domains: list[str] | None = None
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION
+
+    def with_test_images(self, counts: Sequence[int]) -> "Results":
+        """With the figures that weigh images equally, given each task's number of test images."""
+        sizes, matrix = dict(enumerate(counts)), self.accuracy_matrix
+        rows = [{i: value for i, value in enumerate(row) if value is not None} for row in matrix]
+        curve = [weighted(row, sizes, set(row)) for row in rows]
+        has_stages = SCENARIOS[self.settings["scenario"]].has_tasks and len(curve) == len(counts)
+        return replace(
+            self,
+            final_accuracy=curve[-1],
+            average_incremental_accuracy=mean(curve) if has_stages else None,
+            final_accuracy_curve=curve,
+            task_test_images=list(counts),
+        )
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self))

@@ -15,6 +15,7 @@ from rich.progress import Progress
 from avl_prompts import distributed
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 from avl_prompts.data.catalogue import check_source
+from avl_prompts.data.order import USUAL_SEED
 from avl_prompts.distributed import on_main
 from avl_prompts.experiments.board import Board
 from avl_prompts.experiments.display import ProgressLogger
@@ -38,6 +39,8 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
     on_main(folder.refuse_users_files)
     if not (settings.overwrite or settings.resume or keep_finished):
         on_main(folder.refuse_earlier_run)
+    if settings.class_order_seed == USUAL_SEED and not settings.class_order:
+        console.print(f"For the papers' order with the seed {USUAL_SEED}, add --class-order numpy")
     console.print("Loading the images and the backbone")
     goes_on = settings.resume or (keep_finished and not settings.overwrite)
     prepared = (goes_on and _as_begun(settings, folder)) or prepare(settings)
@@ -56,7 +59,8 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
             )
         if on_main(files.results.exists):
             console.print(f"{folder.main.path} has already finished with these settings")
-            return on_main(lambda: Results.read(files.results))
+            finished = on_main(lambda: Results.read(files.results))
+            return finished.with_test_images(prepared.test_images)  # An older run lacks them.
         record = _resume(prepared, files, console) if is_earlier else Record()
         try:
             results = _train(prepared, files, record, console)
@@ -131,9 +135,9 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
 
 def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console) -> Results:
     settings, strategy, data = prepared.settings, prepared.strategy, prepared.data
-    resolved = prepared.resolved
+    resolved, images = prepared.resolved, settings.stream.count_images(data, prepared.benchmark)
     console.print(
-        f"{settings.method.name}: {len(data.train)} training images, "
+        f"{settings.method.name}: {images} training images, "
         f"{len(data.class_names)} classes, {settings.tasks} {settings.stream.phase_name}(s), "
         f"on {resolved['device']} in {resolved.get('resumed_in', resolved['precision'])}"
     )

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from avl_prompts.config.baselines import BiCOptions, ICaRLOptions
+from avl_prompts.data.catalogue import NAMES
+
 if TYPE_CHECKING:
     from avl_prompts.data.images import ImageData
     from avl_prompts.experiments.settings import RunSettings
@@ -42,13 +45,46 @@ class ClassIncremental:
     single_pass = False
     defaults: ClassVar[Mapping[str, Any]] = {}
     """By flag, where they differ from the methods' own."""
+    has_domains = False
+    shuffles = "class"
+    """What a class order puts in order."""
+    refused: tuple[str, ...] = ("domains",)
+    """The flags that have no meaning here."""
 
-    def benchmark(self, settings: "RunSettings", data: "ImageData") -> Any:
+    def check(self, settings: "RunSettings") -> None:
+        """Refuse what can be told before anything is loaded."""
+        for flag in self.refused:
+            if getattr(settings, flag) is not None:
+                takers = [name for name, other in SCENARIOS.items() if flag not in other.refused]
+                raise ValueError(
+                    f"--scenario {settings.scenario} does not take --{flag.replace('_', '-')}. "
+                    f"It is for --scenario {', '.join(takers)}."
+                )
+
+    def count_tasks(self, settings: "RunSettings", data: "ImageData") -> int:
+        first = settings.first_task_classes or 0
+        return settings.tasks or bool(first) + min(max((len(data.class_names) - first) // 2, 1), 10)
+
+    def whole_tasks(self, settings: "RunSettings", data: "ImageData") -> Any:
+        """The benchmark of tasks, which joint training takes in every scenario."""
         from avl_prompts.data.streams import split_benchmark
 
         assert settings.tasks is not None
-        order, labelled = settings.class_order_seed, self.has_task_labels
-        return split_benchmark(data, settings.tasks, task_labels=labelled, class_order_seed=order)
+        return split_benchmark(
+            data,
+            settings.tasks,
+            first_task_classes=settings.first_task_classes,
+            shots=settings.shots,
+            task_labels=self.has_task_labels,
+            **_order(settings),
+        )
+
+    def benchmark(self, settings: "RunSettings", data: "ImageData") -> Any:
+        return self.whole_tasks(settings, data)
+
+    def count_images(self, data: "ImageData", benchmark: Any) -> int:
+        """The distinct training images."""
+        return sum(len(experience.dataset) for experience in benchmark.train_stream)
 
     def batch_size(self, settings: "RunSettings", benchmark: Any) -> int | None:
         return settings.batch_size
@@ -57,8 +93,8 @@ class ClassIncremental:
         self, settings: "RunSettings", data: "ImageData", benchmark: Any, strategy: "Strategy"
     ) -> list[Phase]:
         if strategy.options.TAKES_WHOLE_STREAM:
-            whole = ClassIncremental.benchmark(self, settings, data)
-            steps = strategy.train_epochs * -(-len(data.train) // strategy.train_mb_size)
+            whole, images = self.whole_tasks(settings, data), self.count_images(data, benchmark)
+            steps = strategy.train_epochs * -(-images // strategy.train_mb_size)
             return [Phase([whole.train_stream], steps, whole.test_stream, len(whole.test_stream))]
         phases = self._phases(settings, benchmark, strategy)
         if not settings.final_only:
@@ -87,6 +123,39 @@ class TaskIncremental(ClassIncremental):
     has_task_labels = True
 
 
+class DomainIncremental(ClassIncremental):
+    title = "domain-incremental"
+    phase_name = shuffles = "domain"
+    has_domains = True
+    refused = ("first_task_classes",)
+
+    def check(self, settings: "RunSettings") -> None:
+        super().check(settings)
+        if settings.data in NAMES:
+            raise ValueError(
+                f"--scenario domain needs a folder of DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/, and "
+                f"{settings.data} has no domains"
+            )
+        if issubclass(settings.method.options, BiCOptions | ICaRLOptions):
+            raise ValueError(
+                f"The method {settings.method.name} cannot learn by domain: it needs each class to "
+                "come in one task only"
+            )
+
+    def count_tasks(self, settings: "RunSettings", data: "ImageData") -> int:
+        if settings.tasks not in (None, count := len(data.domain_names)):
+            raise ValueError(
+                f"--tasks is {settings.tasks}, but each of the {count} domains is a task. Leave it "
+                "out, or choose domains with --domains."
+            )
+        return count
+
+    def whole_tasks(self, settings: "RunSettings", data: "ImageData") -> Any:
+        from avl_prompts.data.streams import domain_benchmark
+
+        return domain_benchmark(data, shots=settings.shots, **_order(settings))
+
+
 class Online(ClassIncremental):
     title = "online"
     has_boundaries = False
@@ -103,6 +172,7 @@ class TaskFree(ClassIncremental):
     title = "task-free"
     phase_name = "part"
     has_tasks = has_boundaries = False
+    refused = ("domains", "first_task_classes", "shots")
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": 2.56,  # As in the contrastive prompt's paper, and likewise the weights.
         "contrast.weight": 1.0,
@@ -121,8 +191,8 @@ class TaskFree(ClassIncremental):
             epochs=settings.epochs,
             batch_size=settings.batch_size,
             test_groups=settings.tasks,
-            class_order_seed=settings.class_order_seed,
             seed=settings.seed,
+            **_order(settings),
         )
         if (episodes := len(benchmark.train_stream)) < settings.tasks:
             raise ValueError(
@@ -133,6 +203,9 @@ class TaskFree(ClassIncremental):
 
     def batch_size(self, settings: "RunSettings", benchmark: Any) -> int:
         return benchmark.batch_size
+
+    def count_images(self, data: "ImageData", benchmark: Any) -> int:
+        return len(data.train)
 
     def _phases(self, settings: "RunSettings", benchmark: Any, strategy: "Strategy") -> list[Phase]:
         from avl_prompts.data.gaussian import EPISODE_BATCHES
@@ -145,9 +218,14 @@ class TaskFree(ClassIncremental):
         return phases
 
 
+def _order(settings: "RunSettings") -> dict[str, Any]:
+    return {"class_order": settings.class_order, "class_order_seed": settings.class_order_seed}
+
+
 SCENARIOS = {
     "class": ClassIncremental(),
     "task": TaskIncremental(),
+    "domain": DomainIncremental(),
     "online": Online(),
     "task-free": TaskFree(),
 }

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from avl_prompts.checks import check_choice, check_counts, check_fractions, check_positive
 from avl_prompts.config.registry import PLUGINS, Method
 from avl_prompts.config.training import Precision
+from avl_prompts.data.order import ClassOrder, order_seed
 from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
 
 DEFAULTS_VERSION = 2
@@ -24,14 +25,26 @@ class Settings:
     preset: Literal["paper", "paper-dino", "paper-sam", "small"] | None = None
     """Fills unset options. paper: the papers' backbone, test crop and form of projection, also
     with their DINO or SAM backbone. small: a subset and a ViT-Tiny, for a CPU."""
-    scenario: Literal["class", "task", "online", "task-free"] = "class"
-    """class: class-incremental. task: test images come with their task. online: one pass over the
-    tasks, with no boundaries given. task-free: classes fade in and out on a Gaussian schedule."""
+    scenario: Literal["class", "task", "domain", "online", "task-free"] = "class"
+    """class: class-incremental. task: test images come with their task. domain: each task is a
+    domain of the same classes, from a folder of DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/. online: one
+    pass over the tasks, with no boundaries given. task-free: classes fade in and out on a Gaussian
+    schedule."""
     tasks: int | None = None
     """The number of tasks. Unset: 10, for cub200 5, or fewer, so that every task has at least two
-    classes. In a task-free run, the number of evaluations, and of groups of classes in each."""
+    classes. A large first task counts as one, and by default has up to 10 more after it. In a
+    task-free run, the number of evaluations, and of groups of classes in each."""
+    first_task_classes: int | None = None
+    """The number of classes in the first task. The other tasks share the rest."""
+    shots: int | None = None
+    """In the tasks after the first, use only the first so many training images of each class."""
+    domains: tuple[str, ...] | None = None
+    """The domains to learn, in this order. Unset: all, sorted by name."""
+    class_order: ClassOrder | None = None
+    """numpy: shuffle the classes as most papers do, with NumPy's legacy generator and the seed
+    1993, unless --class-order-seed gives another. Unset: Python's generator, if there is a seed."""
     class_order_seed: int | None = None
-    """Shuffle the classes with this seed. Unset: label order."""
+    """Shuffle the classes, or the domains, with this seed. Unset: label order."""
     first_classes: int | None = None
     """Use only the first so many classes."""
     train_per_class: int | None = None
@@ -99,6 +112,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_counts(
             tasks=self.tasks,
+            first_task_classes=self.first_task_classes,
+            shots=self.shots,
             first_classes=self.first_classes,
             save_every=self.save_every,
             train_per_class=self.train_per_class,
@@ -115,6 +130,7 @@ class Settings:
             raise ValueError("workers must be at least 0")
         check_choice("preset", self.preset, (None, "paper", "paper-dino", "paper-sam", "small"))
         check_choice("scenario", self.scenario, SCENARIOS)
+        order_seed(self.class_order_seed, self.class_order)
 
     @property
     def stream(self) -> ClassIncremental:
@@ -135,6 +151,8 @@ class RunSettings(Settings):
     seed: int = 0
     defaults_version: int = DEFAULTS_VERSION
     """Which release's defaults fill the unset options. A resumed run keeps its own."""
+    repeats_orders: bool = False
+    """Whether it is one of several that differ in their class order, and share a report's row."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,24 +16,28 @@ from avl_prompts.experiments.results import (
     meanings,
     with_absent,
 )
-from avl_prompts.experiments.scenarios import SCENARIOS
+from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
+from avl_prompts.reports.earlier import with_later_figures
 from avl_prompts.reports.labels import label_of
 from avl_prompts.storage.differences import flatten
 from avl_prompts.storage.ownership import is_ours
 
 # Runs that differ in any of these saw other streams, and never share a table.
-_PROTOCOL = (
-    *("scenario", "tasks", "class_order_seed", "first_classes"),
+_CAPTIONED = (
+    *("first_task_classes", "shots"),
     *("train_per_class", "test_per_class", "validation", "split"),
 )
+_PROTOCOL = ("scenario", "tasks", "first_classes", *_CAPTIONED)
+# The same holds for these, unless the orders are repetitions.
+_ORDER = ("class_order", "class_order_seed", "domains")
 # These are named in the caption where all of a table's runs agree, or else beside the method.
 _NOTABLE = ("backbone", "image_size", "epochs", "precision")
-_UNSEEN = {*INCIDENTAL, *_PROTOCOL, "seed", "data_fingerprint", "analyses", "save_every"}
+_UNSEEN = {*INCIDENTAL, *_PROTOCOL, *_ORDER, "seed", "data_fingerprint", "analyses", "save_every"}
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The runs of one method with one set of settings. They differ in their seeds."""
+    """The runs of one method with one set of settings. They differ in seed or class order."""
 
     label: str
     runs: list[Results]
@@ -53,6 +57,10 @@ class Variant:
         return ours is not None and ours.options.TAKES_WHOLE_STREAM
 
     @property
+    def orders(self) -> list[str]:
+        return list(dict.fromkeys(map(_order, self.runs)))
+
+    @property
     def mixes_versions(self) -> bool:
         return any(file_has_changed(run.settings, self.settings) for run in self.runs)
 
@@ -61,6 +69,21 @@ class Variant:
 class Protocol:
     caption: str
     variants: list[Variant]
+
+    @property
+    def scenario(self) -> ClassIncremental:
+        return SCENARIOS[self.variants[0].settings["scenario"]]
+
+    @property
+    def orders(self) -> list[str]:
+        """The names of its runs' class orders."""
+        return list(dict.fromkeys(order for variant in self.variants for order in variant.orders))
+
+    @property
+    def domains(self) -> list[str]:
+        """In the order of learning, or by name if there are several orders."""
+        names = self.variants[0].runs[0].domains or []
+        return names if len(self.orders) == 1 else sorted(names)
 
 
 def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]:
@@ -83,12 +106,16 @@ def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]
     return found, others
 
 
-def group_runs(runs: Mapping[Path, Results]) -> list[Protocol]:
+def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> list[Protocol]:
     protocols: dict[tuple[str, str], dict[Path, Results]] = defaultdict(dict)
-    runs = {path: _completed(run, runs.values()) for path, run in runs.items()}
+    runs = {path: _completed(run, runs.values()) for path, run in with_later_figures(runs).items()}
     for path, run in runs.items():
         stream = [run.settings.get(name) or None for name in _PROTOCOL]
-        name = json.dumps([_data_name(run), run.classes, stream, run.task_classes])
+        if mean_over_orders or run.settings.get("repeats_orders"):
+            stream += [sorted(run.domains or map(len, run.task_classes))]  # type: ignore[arg-type]
+        else:
+            stream += [_order(run), run.task_classes]
+        name = json.dumps([_data_name(run), run.classes, stream])
         protocols[name, _images(run, runs.values())][path] = run
     namesakes, found = Counter(name for name, _ in protocols), []
     for (name, images), members in protocols.items():
@@ -142,10 +169,14 @@ def _images(run: Results, runs: Iterable[Results]) -> str:
 
 def _protocol(runs: Mapping[Path, Results]) -> Protocol:
     _check_same_images(runs)
-    groups: dict[str, dict[int, Path]] = defaultdict(dict)
+    groups: dict[str, dict[tuple[int, str], Path]] = defaultdict(dict)
     for path, run in runs.items():
-        seeds, seed = groups[json.dumps(_own(run), sort_keys=True)], run.settings["seed"]
-        if seeds.setdefault(seed, path) != path:
+        seeds = groups[json.dumps(_own(run), sort_keys=True)]
+        seed = run.settings["seed"], _order(run)
+        first = runs[seeds.setdefault(seed, path)]
+        # Two seeds may give a few domains the same order, which then counts once.
+        by_chance = first.settings.get("class_order_seed") != run.settings.get("class_order_seed")
+        if seeds[seed] != path and not by_chance:
             raise ValueError(
                 f"{seeds[seed]} and {path} are the same run with the same seed, which would count "
                 "twice. Leave one out."
@@ -159,7 +190,8 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
         Variant(label_of(group[0].settings, own, owns, usual), group)
         for own, group in zip(owns, members, strict=True)
     ]
-    return Protocol(_caption(members[0][0], usual), variants)
+    orders = Protocol("", variants).orders
+    return Protocol(_caption(members[0][0], usual, len(orders)), variants)
 
 
 def _check_same_images(runs: Mapping[Path, Results]) -> None:
@@ -176,18 +208,31 @@ def _own(run: Results) -> dict[str, Any]:
     return flatten({name: value for name, value in run.settings.items() if name not in _UNSEEN})
 
 
-def _caption(run: Results, usual: dict[str, Any]) -> str:
+def _order(run: Results) -> str:
+    """A name for the order of its classes or domains."""
+    if run.domains:
+        return " > ".join(run.domains)
+    if (seed := run.settings.get("class_order_seed")) is None:
+        return "label order"
+    return f"{run.settings.get('class_order') or 'seed'} {seed}"
+
+
+def _caption(run: Results, usual: dict[str, Any], orders: int) -> str:
     settings, scenario = run.settings, SCENARIOS[run.settings["scenario"]]
     parts = [
         _data_name(run),
         f"{len(run.classes)} classes",
         scenario.title,
-        f"{settings['tasks']} {'tasks' if scenario.has_tasks else 'evaluations'}",
-        *(f"{name}={settings[name]}" for name in _PROTOCOL[4:] if settings.get(name)),
+        f"{settings['tasks']} {scenario.phase_name if scenario.has_tasks else 'evaluation'}s",
+        *(f"{name}={settings[name]}" for name in _CAPTIONED if settings.get(name)),
         *(f"{name}={value}" for name, value in usual.items() if value is not None),
     ]
-    if settings.get("class_order_seed") is not None:
-        parts.insert(4, f"class_order_seed={settings['class_order_seed']}")
+    if orders > 1:
+        parts.insert(4, f"mean over {orders} {scenario.shuffles} orders")
+    elif run.domains:
+        parts.insert(4, _order(run))
+    else:
+        parts[4:4] = [f"{k}={settings[k]}" for k in _ORDER if settings.get(k) is not None]
     return ", ".join(parts)
 
 

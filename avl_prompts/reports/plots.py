@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.reports.grouping import Protocol
 from avl_prompts.text import printable
 
@@ -19,14 +18,18 @@ _PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False}
 
 @matplotlib.rc_context(_PLAIN_TEXT)  # type: ignore[arg-type]
 def curves(protocol: Protocol) -> bytes:
-    """Means over seeds, in a band of one deviation. Baselines are dashed."""
-    figure = Figure(figsize=(12, 4.8), layout="constrained")
+    """Means over runs, in a band of one deviation. Baselines are dashed."""
+    scenario, runs = protocol.scenario, [run for v in protocol.variants for run in v.runs]
+    titles = {"accuracy_curve": "Accuracy", "forgetting_curve": "Forgetting"}
+    if scenario.has_tasks:
+        titles["accuracy_curve"] = f"Average accuracy, by {scenario.phase_name}"
+        if any(len(set(run.task_test_images or ())) > 1 for run in runs):  # Or the two agree.
+            titles["final_accuracy_curve"] = "Final accuracy, by image"
+    figure = Figure(figsize=(4 + 4 * len(titles), 4.8), layout="constrained")
     figure.suptitle(textwrap.fill(printable(protocol.caption), 130), fontsize=10)
-    panels = figure.subplots(1, 2)
+    panels = figure.subplots(1, len(titles))
     colours = matplotlib.colormaps["tab10"]
-    for axes, key, title in zip(
-        panels, ("accuracy_curve", "forgetting_curve"), ("Accuracy", "Forgetting"), strict=True
-    ):
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
         for number, variant in enumerate(protocol.variants):
             if any(getattr(run, key) is None for run in variant.runs):
                 continue
@@ -39,8 +42,8 @@ def curves(protocol: Protocol) -> bytes:
             if len(values) > 1:
                 spread = values.std(axis=0, ddof=1)
                 axes.fill_between(tasks, mean - spread, mean + spread, color=colour, alpha=0.12)
-        has_tasks = SCENARIOS[protocol.variants[0].settings["scenario"]].has_tasks
-        axes.set(xlabel="Tasks learned" if has_tasks else "Evaluation", ylabel=f"{title} (%)")
+        learned = f"{scenario.phase_name.capitalize()}s learned"
+        axes.set(xlabel=learned if scenario.has_tasks else "Evaluation", ylabel=f"{title} (%)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
@@ -49,10 +52,12 @@ def curves(protocol: Protocol) -> bytes:
 
 @matplotlib.rc_context(_PLAIN_TEXT)  # type: ignore[arg-type]
 def matrices(protocol: Protocol) -> bytes:
-    """Each variant's accuracy on each task after each task, as a mean over seeds."""
+    """Each variant's accuracy on each task after each task, as a mean over runs."""
     count = len(protocol.variants)
     columns, rows = min(count, _COLUMNS), math.ceil(count / _COLUMNS)
-    figure = Figure(figsize=(2.3 * columns + 1.2, 2.3 * rows + 0.4), layout="constrained")
+    names = [*map(printable, protocol.domains)] if len(protocol.orders) == 1 else []
+    side, task = (3.1 if names else 2.3), "Domain" if protocol.domains else "Task"
+    figure = Figure(figsize=(side * columns + 1.2, side * rows + 0.4), layout="constrained")
     for number, variant in enumerate(protocol.variants, start=1):
         axes = figure.add_subplot(rows, columns, number)
         matrix = np.array([run.accuracy_matrix for run in variant.runs], dtype=float).mean(axis=0)
@@ -63,8 +68,11 @@ def matrices(protocol: Protocol) -> bytes:
         axes.set_title(textwrap.fill(printable(variant.label), 32), fontsize=8)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True))
-    figure.supxlabel("Task tested")
-    figure.supylabel("Tasks learned")
+        if names:
+            axes.set_xticks(range(1, width + 1), names, rotation=45, ha="right", fontsize=8)
+            axes.set_yticks(range(1, width + 1), names, fontsize=8)
+    figure.supxlabel(f"{task} tested")
+    figure.supylabel(f"{task}s learned")
     figure.colorbar(image, ax=figure.axes, label="Accuracy (%)", shrink=0.8, aspect=15 * rows)
     return _png(figure)
 

@@ -18,6 +18,7 @@ _PRESETS = {name: preset for preset, name in BACKBONES.items()} | {
     "ViT-B-16-quickgelu/openai": "paper",
 }
 _SUBSETS = ("first_classes", "train_per_class", "test_per_class", "validation")
+_OTHER_STREAMS = ("first_task_classes", "shots")
 _ABLATIONS = re.compile(r"--(prompts|contrast|projection)\.")
 
 
@@ -57,7 +58,7 @@ class Published:
             and (settings["tasks"] == self.tasks or not SCENARIOS[self.scenario].has_tasks)
             and _PRESETS.get(settings["backbone"]) == self.preset
             and settings["image_size"] == 224
-            and not any(settings.get(name) for name in _SUBSETS)
+            and not any(settings.get(name) for name in (*_SUBSETS, *_OTHER_STREAMS))
         )
 
 

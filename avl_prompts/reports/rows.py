@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+from avl_prompts.evaluation.matrix import all_known, mean
 from avl_prompts.reports.grouping import Protocol, Variant
 from avl_prompts.reports.published import published
 
@@ -12,7 +13,7 @@ MEASURED = "measured"
 
 @dataclass(frozen=True)
 class Row:
-    """Deviations are sample standard deviations over seeds. None is undefined or not known."""
+    """Deviations are sample standard deviations over runs. None is undefined or not known."""
 
     method: str
     source: str
@@ -26,6 +27,22 @@ class Row:
     trainable_parameters: float | None = None
     train_seconds: float | None = None
     inference_ms_per_image: float | None = None
+    final_accuracy: float | None = None
+    final_accuracy_std: float | None = None
+    average_incremental_accuracy: float | None = None
+    average_incremental_accuracy_std: float | None = None
+    runs: int | None = None
+    """As many as seeds, unless there are several class orders."""
+
+
+@dataclass(frozen=True)
+class DomainRow:
+    """The accuracy on one domain after the last was learned."""
+
+    method: str
+    domain: str
+    accuracy: float | None
+    accuracy_std: float | None
 
 
 def rows_of(protocol: Protocol) -> list[Row]:
@@ -49,19 +66,23 @@ def rows_of(protocol: Protocol) -> list[Row]:
     return [_measured(variant, protocol) for variant in protocol.variants] + theirs
 
 
-def mean(values: Iterable[float | None]) -> float | None:
-    known = _all_known(values)
-    return fmean(known) if known else None
+def domain_rows(protocol: Protocol, variant: Variant) -> list[DomainRow]:
+    rows = []
+    for name in protocol.domains:
+        values = [run.accuracy_matrix[-1][(run.domains or []).index(name)] for run in variant.runs]
+        rows.append(DomainRow(variant.label, name, mean(values), deviation(values)))
+    return rows
 
 
 def deviation(values: Iterable[float | None]) -> float | None:
-    known = _all_known(values)
+    known = all_known(values)
     return stdev(known) if len(known) > 1 else None
 
 
 def _measured(variant: Variant, protocol: Protocol) -> Row:
     runs = variant.runs
     accuracy = fmean(run.average_accuracy for run in runs)
+    incremental = [run.average_incremental_accuracy for run in runs]
     bounds = [
         fmean(run.average_accuracy for run in other.runs)
         for other in protocol.variants
@@ -73,7 +94,7 @@ def _measured(variant: Variant, protocol: Protocol) -> Row:
         MEASURED,
         accuracy,
         mean(run.forgetting for run in runs),
-        seeds=len(runs),
+        seeds=len({run.settings["seed"] for run in runs}),
         accuracy_std=deviation(run.average_accuracy for run in runs),
         forgetting_std=deviation(run.forgetting for run in runs),
         gap_to_joint=max(bounds) - accuracy if bounds else None,
@@ -81,10 +102,9 @@ def _measured(variant: Variant, protocol: Protocol) -> Row:
         trainable_parameters=mean(run.trainable_parameters for run in runs),
         train_seconds=mean(run.train_seconds for run in runs),
         inference_ms_per_image=mean(run.inference_ms_per_image for run in runs),
+        final_accuracy=mean(run.final_accuracy for run in runs),
+        final_accuracy_std=deviation(run.final_accuracy for run in runs),
+        average_incremental_accuracy=mean(incremental),
+        average_incremental_accuracy_std=deviation(incremental),
+        runs=len(runs),
     )
-
-
-def _all_known(values: Iterable[float | None]) -> list[float]:
-    values = list(values)
-    known = [value for value in values if value is not None]
-    return known if len(known) == len(values) else []

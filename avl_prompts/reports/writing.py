@@ -25,6 +25,8 @@ def write_report(protocols: Sequence[Protocol], out: Path, overwrite: bool) -> l
         "report.csv": formats.comma_separated(protocols).encode(),
         "report.tex": "\n".join(map(formats.latex, protocols)).encode(),
     }
+    if any(protocol.domains for protocol in protocols):
+        files["domains.csv"] = formats.domains_comma_separated(protocols).encode()
     for name, content in files.items():
         if not overwrite and (out / name).exists() and (out / name).read_bytes() != content:
             raise FileExistsError(

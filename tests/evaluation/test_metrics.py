@@ -1,12 +1,12 @@
 import pytest
 import torch
-from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks import benchmark_from_datasets, dataset_benchmark, ni_benchmark
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
 from avalanche.logging import BaseLogger, TensorboardLogger
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
-from helpers import Hooks, colour_benchmark, make
+from helpers import Hooks, colour_benchmark, colour_images, labelled, make
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -16,9 +16,14 @@ from avl_prompts.evaluation.drift import feature_drift
 
 ACCURACY = "Average_Accuracy/eval_phase/test_stream"
 FORGETTING = "Average_Forgetting/eval_phase/test_stream"
+FINAL = "Final_Accuracy/eval_phase/test_stream"
+INCREMENTAL = "Average_Incremental_Accuracy/eval_phase/test_stream"
 
 # Row j: each task's accuracy after learning task j. The first task peaks after the second.
 SCRIPT = [[0.6, 0.1, 0.1], [0.9, 0.8, 0.1], [0.5, 0.7, 1.0]]
+# Of the tasks' 10, 40 and 20 images, so many are right at each stage.
+STAGES = [6 / 10, (9 + 32) / 50, (5 + 28 + 20) / 70]
+AT_THE_END = {ACCURACY: 2.2 / 3, FORGETTING: 0.25, FINAL: STAGES[2], INCREMENTAL: sum(STAGES) / 3}
 
 
 class Scripted(nn.Module):
@@ -81,14 +86,14 @@ def test_experiences_may_be_evaluated_one_by_one(benchmark):
         strategy.train(experience)
         for test in benchmark.test_stream:
             metrics = strategy.eval(test)
-    assert metrics == pytest.approx({ACCURACY: 2.2 / 3, FORGETTING: 0.25})
+    assert metrics == pytest.approx(AT_THE_END)
 
 
 @pytest.mark.parametrize("peval_mode", ["epoch", "iteration"])
 def test_periodic_evaluation_gives_the_same_figures(benchmark, peval_mode):
     strategy = scripted_strategy(train_epochs=2, eval_every=1, peval_mode=peval_mode)
     metrics = strategy.train(benchmark.train_stream, eval_streams=[benchmark.test_stream])
-    assert metrics == pytest.approx({ACCURACY: 2.2 / 3, FORGETTING: 0.25})
+    assert metrics == pytest.approx(AT_THE_END)
 
 
 def test_undefined_figures_are_absent(benchmark):
@@ -98,7 +103,7 @@ def test_undefined_figures_are_absent(benchmark):
     assert strategy.eval(benchmark.whole_stream) == {}
     strategy.train(benchmark.train_stream[1])
     assert strategy.eval(benchmark.test_stream[1]) == {}
-    assert strategy.eval(benchmark.test_stream) == pytest.approx({ACCURACY: 0.85})
+    assert strategy.eval(benchmark.test_stream) == pytest.approx({ACCURACY: 0.85, FINAL: 0.82})
 
 
 def test_a_reused_metric_forgets_the_earlier_run(benchmark):
@@ -106,7 +111,44 @@ def test_a_reused_metric_forgets_the_earlier_run(benchmark):
     scripted_strategy(metric=metric).train(benchmark.train_stream)
     strategy = scripted_strategy(metric=metric)
     strategy.train(benchmark.train_stream[0])
-    assert strategy.eval(benchmark.test_stream) == pytest.approx({ACCURACY: 0.6})
+    assert strategy.eval(benchmark.test_stream) == pytest.approx(
+        dict.fromkeys((ACCURACY, FINAL, INCREMENTAL), 0.6)
+    )
+
+
+def by_classes():
+    x, y = colour_images()
+    tasks = [labelled(x[y // 2 == task], y[y // 2 == task]) for task in range(3)]
+    return dataset_benchmark(tasks, [labelled(*colour_images(seed=1))], complete_test_set_only=True)
+
+
+def by_instances():
+    return ni_benchmark(labelled(*colour_images()), labelled(*colour_images(seed=1)), 3, seed=0)
+
+
+@pytest.mark.parametrize("build", [by_instances, by_classes])
+def test_a_single_test_set_is_scored_on_the_classes_seen(build):
+    benchmark, strategy, (x, y) = build(), make(SinglePrompt), colour_images(seed=1)
+    seen, stages = [], []
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        metrics = strategy.eval(benchmark.test_stream)
+        seen = sorted({*seen, *map(int, experience.dataset.targets)})
+        labels = torch.tensor(seen)
+        right = labels[strategy.model.eval()(x)[:, labels].argmax(dim=1)] == y
+        stages.append(right[torch.isin(y, labels)].float().mean().item())
+        assert [metrics[ACCURACY], metrics[FINAL]] == pytest.approx(2 * stages[-1:])
+        assert metrics[INCREMENTAL] == pytest.approx(sum(stages) / len(stages))
+        assert FORGETTING not in metrics
+
+
+def test_another_benchmarks_single_test_set_changes_no_figure(benchmark):
+    whole, strategy = task_data(0, 30), scripted_strategy()
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        strategy.eval(benchmark.test_stream)
+        strategy.eval(benchmark_from_datasets(test=[whole]).test_stream)
+    assert strategy.eval(benchmark.test_stream[2]) == pytest.approx(AT_THE_END)
 
 
 def test_epoch_metrics_equal_avalanches():

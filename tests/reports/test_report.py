@@ -6,6 +6,7 @@ from markdown_it import MarkdownIt
 
 from avl_prompts.cli import main
 from avl_prompts.reports.grouping import find_runs, group_runs
+from avl_prompts.reports.rows import rows_of
 
 FULL = {"data": "cifar100", "backbone": "vit_base_patch16_224.orig_in21k", "image_size": 224}
 
@@ -100,6 +101,8 @@ def test_a_removed_part_is_named_too(tmp_path, settings, label):
         ({"train_per_class": 100}, []),
         ({"first_classes": 50}, []),
         ({"image_size": 128}, []),
+        ({"first_task_classes": 50}, []),
+        ({"shots": 5}, []),
         ({"backbone": "vit_tiny_patch16_224.augreg_in21k"}, []),
         ({"data": "my/cifar100"}, []),
     ],
@@ -110,6 +113,57 @@ def test_published_figures_stand_only_beside_their_protocol(tmp_path, changes, e
     assert ours["source"] == "measured"
     assert sorted(float(row["accuracy"]) for row in theirs) == expected
     assert all(row["method"] == "l2p (published)" for row in theirs)
+
+
+def rows_in(folder, **options):
+    return [rows_of(table) for table in group_runs(find_runs([folder])[0], **options)]
+
+
+def rewrite(folder, **changes):
+    path = folder / "results.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("settings", "final"),
+    [
+        ({"data": "cifar100"}, (3 * 80 + 20) / 4),
+        ({"data": "digits"}, ((36 + 36 + 35) * 80 + 37 * 20) / 144),
+        ({"data": "digits", "test_per_class": 36}, (107 * 80 + 36 * 20) / 143),
+        ({"data": "digits", "validation": True, "train_per_class": 140}, (10 * 80 + 6 * 20) / 16),
+        ({"data": "photos", "data_fingerprint": "1"}, (80 + 9 * 20) / 10),
+        ({"data": "photos", "test_per_class": 5}, None),  # A class may have had fewer.
+        ({"data": "cub200"}, None),
+    ],
+)
+def test_older_runs_get_the_figures_by_image_only_from_known_counts(tmp_path, settings, final):
+    record = {"task_classes": [[0, 1, 2], [3]], "accuracy_matrix": [[90, None], [80, 20]]}
+    write_run(tmp_path / "a", "l2p", 50.0, **settings)
+    rewrite(tmp_path / "a", **record)
+    write_run(tmp_path / "b", "naive", 50.0, data="photos", data_fingerprint="1")
+    rewrite(tmp_path / "b", task_test_images=[1, 9], **record)
+    row = rows_in(tmp_path)[0][0]
+    found = [row.accuracy, row.final_accuracy, row.average_incremental_accuracy]
+    assert found == pytest.approx([50, final, final and (90 + final) / 2])
+
+
+def test_other_class_orders_share_a_row_only_when_told(tmp_path, capsys):
+    write_run(tmp_path / "a", "l2p", 50.0, class_order_seed=1)
+    write_run(tmp_path / "b", "l2p", 60.0, class_order_seed=1, class_order="numpy")
+    write_run(tmp_path / "c", "single", 70.0, class_order_seed=1)
+    write_run(tmp_path / "d", "single", 80.0, class_order_seed=1, shots=5)
+    assert [[row.accuracy for row in rows] for rows in rows_in(tmp_path)] == [[50, 70], [60], [80]]
+    rows = report(tmp_path, "--mean-over-orders")
+    assert [row["accuracy"] for row in rows] == ["55.0", "70.0", "80.0"]
+    assert "single cover only seed 1." in " ".join(capsys.readouterr().out.split())
+
+
+def test_an_order_of_domains_that_two_seeds_give_counts_once(tmp_path):
+    for seed, (order, accuracy) in enumerate([("xy", 50.0), ("xy", 50.0), ("yx", 60.0)]):
+        settings = {"scenario": "domain", "class_order_seed": seed, "repeats_orders": True}
+        write_run(tmp_path / str(seed), "l2p", accuracy, **settings)
+        rewrite(tmp_path / str(seed), domains=list(order))
+    assert [(row.runs, row.accuracy) for (row,) in rows_in(tmp_path)] == [(2, 55)]
 
 
 def test_names_stay_text(tmp_path, capsys):
