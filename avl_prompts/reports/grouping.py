@@ -112,7 +112,7 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
     for path, run in runs.items():
         stream = [run.settings.get(name) or None for name in _PROTOCOL]
         if mean_over_orders or run.settings.get("repeats_orders"):
-            stream += [sorted(run.domains or map(len, run.task_classes))]  # type: ignore[arg-type]
+            stream += [sorted(run.domains or map(len, run.task_classes))]
         else:
             stream += [_order(run), run.task_classes]
         name = json.dumps([_data_name(run), run.classes, stream])
