@@ -22,6 +22,7 @@ from avl_prompts.reports.rows import deviation, mean
 METHODS = (
     *("best", "single", "single-pgp", "contrastive"),
     *("dualprompt", "dualprompt-pgp", "l2p", "l2p-pgp"),
+    *("coda", "simplecil", "ranpac", "inflora"),
 )
 CLIP_METHODS = ("zero-shot", "clip", "clip-pgp")
 CONTROLS = {

@@ -32,7 +32,7 @@ def small(method, *plugins, **options):
     }.get(method, {})
     if method is not ZeroShotCLIP:
         own |= {"lr": 0.01, "train_mb_size": 4}
-    if getattr(method, "replays", False) and method is not baselines.JointTraining:
+    if "mem_size" in method.Options.specs():
         own["mem_size"] = 60
     seed_all(0)
     if method is ZeroShotCLIP:

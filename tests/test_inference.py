@@ -16,6 +16,7 @@ from avl_prompts import (
     load_model,
 )
 from avl_prompts.cli import main
+from avl_prompts.config import registry
 
 
 @pytest.mark.parametrize("solved", [False, True])
@@ -45,7 +46,11 @@ def test_a_backbone_without_a_name_must_be_passed(tmp_path):
 
 
 def test_inference_does_not_need_avalanche():
-    code = "import sys, avl_prompts.deploy.prediction; print('avalanche' in sys.modules)"
+    models = {
+        method.model.partition(":")[0] for method in registry.METHODS.values() if method.model
+    }
+    modules = ", ".join(["avl_prompts.deploy.prediction", "avl_prompts.deploy.loading", *models])
+    code = f"import sys, {modules}; print('avalanche' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from avl_prompts import cli
 from avl_prompts.config.plugins import StatisticsOptions
+from avl_prompts.config.rivals import RanPACOptions
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,6 +56,7 @@ def test_the_small_protocol_tabulates_its_parts(
 ):
     options = ["--data", "digits", "--out", tmp_path, "--seeds", 0]
     smaller = ["--tasks", 2, "--image-size", 16, "--train-per-class", 2, "--test-per-class", 2]
+    monkeypatch.setitem(RanPACOptions.PRESETS["small"], "statistics.size", 32)
     monkeypatch.setattr(StatisticsOptions.__init__, "__defaults__", (32,))
     for backbone, *parts in (backbone_name, "methods", "controls", "ablation"), (clip_name, "clip"):
         chosen = ["--parts", *parts, "--backbone", backbone]

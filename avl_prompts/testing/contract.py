@@ -1,6 +1,7 @@
 """What every method must do."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -44,10 +45,10 @@ class MethodContract:
     """The backbone's layers."""
     idle_plugins: ClassVar[tuple[str, ...]] = ()
     """Those that must change nothing, as "ewc" does where all that was learned is frozen."""
+    _alone: ClassVar[Tensor]
 
     def backbone(self) -> Any:
-        is_clip = issubclass(find_method(self.method).options, CLIPOptions)
-        return tiny_clip(layers=self.depth) if is_clip else tiny_vit(depth=self.depth)
+        return _backbone(issubclass(find_method(self.method).options, CLIPOptions), self.depth)
 
     def build(self, *plugins: Any, **keywords: Any) -> Any:
         """The strategy, with the random generator at a fixed state."""
@@ -150,14 +151,9 @@ class MethodContract:
         idle = method.options.TRAINS_FIRST_TASK_ONLY
         if idle or name in (*method.default_plugins, *method.options.USELESS_PLUGINS):
             pytest.skip("it is part of the method, or has nothing to act on")
-        outcomes, (x, _) = [], colour_images(per_class=2, seed=2)
-        for extra in ([], [_plugin(name)]):
-            losses: list[float] = []
-            hook = _Hook("after_backward", lambda s, losses=losses: losses.append(s.loss.item()))
-            strategy = self.build(*extra, hook, augment=None, lr=0.05)
-            strategy.train(colour_benchmark().train_stream, shuffle=False)
-            outcomes.append(torch.cat([torch.tensor(losses), _logits(strategy, x).flatten()]))
-        alone, beside = outcomes
+        if "_alone" not in vars(type(self)):  # It is the same for each plugin.
+            type(self)._alone = self._losses_and_logits()
+        alone, beside = self._alone, self._losses_and_logits(_plugin(name))
         assert beside.isfinite().all()
         assert torch.equal(alone[:2], beside[:2])  # The first task's two steps.
         change = (alone - beside[: len(alone)]).abs().max()
@@ -171,6 +167,20 @@ class MethodContract:
         assert not [name for name in ewc.saved_params[0] if "backbone" in name]
         copied, own = lwf.lwf.prev_model.backbone.buffers(), strategy.model.backbone.buffers()
         assert [weight.data_ptr() for weight in copied] == [weight.data_ptr() for weight in own]
+
+    def _losses_and_logits(self, *plugins: Any) -> Tensor:
+        losses: list[float] = []
+        hook = _Hook("after_backward", lambda strategy: losses.append(strategy.loss.item()))
+        strategy = self.build(*plugins, hook, augment=None, lr=0.05)
+        strategy.train(colour_benchmark().train_stream, shuffle=False)
+        x, _ = colour_images(per_class=2, seed=2)
+        return torch.cat([torch.tensor(losses), _logits(strategy, x).flatten()])
+
+
+@cache
+def _backbone(is_clip: bool, depth: int) -> Any:
+    """A strategy copies it."""
+    return tiny_clip(layers=depth) if is_clip else tiny_vit(depth=depth)
 
 
 class _Hook(SupervisedPlugin):

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import field, make_dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -13,13 +13,14 @@ _NOT_OPTIONS = {"num_classes", "class_names", "backbone", "augment", "optimizer"
 _NOT_OPTIONS |= {"evaluator", "eval_every", "peval_mode"}
 
 
-def avalanche_keywords(strategy: type) -> set[str]:
+@cache
+def avalanche_keywords(strategy: type) -> frozenset[str]:
     """Those that the Avalanche classes among its bases name, and that we do not set."""
     bases: list[Any] = [
         base for base in strategy.__mro__ if base.__module__.startswith("avalanche")
     ]
     names = {name for base in bases for name in inspect.signature(base.__init__).parameters}
-    return names - {"model", "criterion", "self", "kwargs"}
+    return frozenset(names - {"model", "criterion", "self", "kwargs"})
 
 
 def adopt_keywords(strategy: Any, init: Callable[..., None]) -> None:

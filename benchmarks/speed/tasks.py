@@ -33,7 +33,7 @@ class _EpochClock(SupervisedPlugin):
 
 def around_the_steps(strategy: Any, setup: Setup, images: int) -> dict[str, float]:
     """Seconds of a second task with its head solved, of its steps, and of one pass over it."""
-    first, second = stream(2, images, 2, classes_per_task=10).train_stream
+    first, second = stream(2, images, 10, classes_per_task=10).train_stream
     skim(strategy, [first])
     strategy.plugins.insert(0, clock := _EpochClock())
     strategy.train_epochs, start = EPOCHS, now(setup.device)

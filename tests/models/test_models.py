@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import timm
 import torch
@@ -106,9 +103,3 @@ def test_a_dualprompt_state_dict_restores_its_predictions():
     restored, x = make(DualPrompt).model, images_of(benchmark.test_stream[2])
     restored.load_state_dict(strategy.model.state_dict())
     assert torch.equal(restored(x), strategy.model(x))
-
-
-def test_models_and_backbones_do_not_import_avalanche():
-    modules = ", ".join(f"avl_prompts.methods.{name}" for name in ("l2p", "dualprompt", "single"))
-    code = f"import sys, {modules}; print('avalanche' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

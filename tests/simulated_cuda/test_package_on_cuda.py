@@ -31,6 +31,7 @@ from avl_prompts import (
     ClassStatisticsPlugin,
     CLIPPrompt,
     CODAPrompt,
+    CropAndFlip,
     DualPrompt,
     GradientProjectionPlugin,
     InfLoRA,
@@ -197,7 +198,7 @@ def test_a_gpu_with_bf16_is_given_it():
 
 def test_a_strategy_stays_on_the_second_gpu(second_gpu, tmp_path):
     def build():
-        options = {"plugins": all_plugins(), "augment": BestPrompt.AUGMENT}
+        options = {"plugins": all_plugins(), "augment": CropAndFlip(0.6)}
         return small(DualPrompt, second_gpu, **options)
 
     first, second, untouched = build(), build(), torch.cuda.get_rng_state(0)

@@ -38,7 +38,7 @@ def stream_of(*parts):
         (SinglePrompt, {"backbone": "no_such_vit"}, "Unknown backbone 'no_such_vit'"),
         (SinglePrompt, {"device": "cuda:99"}, "CUDA device"),
         (SinglePrompt, {"device": "gpu"}, "Unknown device"),
-        (SinglePrompt, {"precision": "fp16"}, "precision must be one of"),
+        (SinglePrompt, {"precision": "fp8"}, "precision must be one of"),
         (SinglePrompt, {"scenario": "domain"}, "scenario must be one of"),
         (SinglePrompt, {"num_classes": 0}, "num_classes"),
         (SinglePrompt, {"train_epochs": 0}, "train_epochs"),
