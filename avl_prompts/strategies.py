@@ -39,13 +39,9 @@ def _with_statistics(plugins: list[Any], *size: int) -> list[Any]:
 
 
 class L2P(PromptTemplate):
-    """Learning to Prompt (Wang et al., 2022): each image picks prompt tokens from a pool.
-
-    Its queries are computed once per task. `PAPER` holds the keywords that give the paper's method.
-    """
+    """Learning to Prompt (Wang et al., 2022): each image picks prompt tokens from a pool."""
 
     Model, Options = L2PModel, methods.L2POptions
-    PAPER: Mapping[str, Any] = MappingProxyType({"query_per": "step"})
 
 
 class DualPrompt(PromptTemplate):

@@ -91,7 +91,7 @@ def feature_figures(setting, data, probe):
 
 def usage_figure(setting, data, test_stream):
     usage = {}
-    for method, options in ((L2P, L2P.PAPER), (DualPrompt, DualPrompt.PAPER)):
+    for method, options in ((L2P, {}), (DualPrompt, DualPrompt.PAPER)):
         strategy, _ = train(setting, data, method, setting.tasks, probe=None, **options)
         usage[method.__name__] = analyses.prompt_usage(strategy, test_stream)
     print(analyses.task_identification(strategy, test_stream))

@@ -30,6 +30,7 @@ from avl_prompts import (
 
 CASES = {
     "l2p": lambda: (L2P, {"plugins": all_plugins(), "diversify": True}),
+    "l2p-fixed": lambda: (L2P, {"query_per": "task"}),
     "dualprompt": lambda: (DualPrompt, {"plugins": all_plugins(), "num_experts": 1}),
     "clip": lambda: (CLIPPrompt, {"plugins": all_plugins(), "scenario": "task"}),
     "best": lambda: (BestPrompt, {"plugins": all_plugins(), "drift_limit": 1e-3}),

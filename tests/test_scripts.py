@@ -103,7 +103,7 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
     assert printed.count("\n| dualprompt-pgp |") == 1 + 3
     assert "no peer" in printed
     assert "| Extra passes |" in printed
-    assert printed.count("keep_patches=") == 4
+    assert printed.count("keep_patches=0.5") == 3
     assert "| All else |" in printed
 
 

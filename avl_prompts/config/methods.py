@@ -17,7 +17,6 @@ _IMAGENET_R = {"epochs": 50, "contrast.weight": 1.0, "contrast.previous_weight":
 @dataclass(frozen=True, kw_only=True)
 class L2POptions(PromptOptions):
     PRESETS: ClassVar[Presets] = {
-        "paper": {"prompts.query_per": "step"},
         "imagenet-r": _IMAGENET_R
         | {"lr": 0.0003125, "prompts.top_k": 1, "prompts.prompt_length": 30},
     }
@@ -32,11 +31,9 @@ class L2POptions(PromptOptions):
     """The weight of the loss that pulls keys towards queries."""
     diversify: bool = False
     """Steer training away from the prompts that earlier tasks used most."""
-    query_per: Literal["task", "step"] = option(
-        "task", kind="training", absent="step", first_default="step"
-    )
-    """Compute a training image's query once per task from the unaugmented image, or as the paper
-    does, at each step from the augmented one."""
+    query_per: Literal["step", "task"] = option("step", kind="training", notable=True)
+    """Compute a training image's query at each step from the augmented image, as the paper does,
+    or once per task from the unaugmented one, which is faster and a little less accurate."""
     lr: float = 0.001875
     train_mb_size: int = 16
 

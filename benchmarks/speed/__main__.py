@@ -68,16 +68,21 @@ class Benchmark:
 
 
 def task(benchmark: Benchmark) -> Iterator[list[Any]]:
-    """With default settings, and the peer in the machine's fastest number format."""
+    """The peer runs in the machine's fastest number format."""
     yield ["A task of five epochs", "Images/s", "Ratio", "Peak GiB", "Ratio"]
     jobs: dict[str, tuple[Any, ...]] = {}
     if benchmark.peer.is_dir():
         jobs["Avalanche's L2P"] = ("peer.task", benchmark.has_bf16)
     if jobs and benchmark.has_bf16:
         jobs["The same as shipped, in fp32"] = ("peer.task", False)
-    for share in (1, 0.5):
-        for method in ("l2p", "dualprompt"):
-            jobs[f"{method}, keep_patches={share}"] = ("ours.task", method, share)
+    half, once = {"keep_patches": 0.5}, {"query_per": "task"}
+    for method, variants in {
+        "l2p": ({}, once, half, once | half),
+        "dualprompt": ({}, half),
+    }.items():
+        for options in variants:
+            name = ", ".join([method, *(f"{key}={value}" for key, value in options.items())])
+            jobs[name] = ("ours.task", method, options)
     peer = None
     for name, job in jobs.items():
         figures = benchmark.measure(*job)

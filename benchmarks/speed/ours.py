@@ -50,16 +50,15 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
 
 def measure(setup: Setup, method: str, precision: str, compile: bool) -> dict[str, float]:
     """Without query reuse, as in an image's first evaluation. The contrast has both terms."""
-    # The versions beside them learn their keys too, and compute a query in each step.
-    paper = STRATEGIES[method].PAPER if method in ("l2p", "dualprompt") else {}
+    paper = DualPrompt.PAPER if method == "dualprompt" else {}  # The plain one learns keys too.
     strategy = build(setup, method, precision=precision, compile=compile, query_cache_mb=0, **paper)
     figures = throughput(strategy, setup, False, earlier_tasks=2 * (method == "contrastive"))
     rate = _matmul_rate(setup, strategy.model.backbone)
     return figures | {"ceiling": rate / _step_flops(strategy), "gflops": rate / 1e9}
 
 
-def task(setup: Setup, method: str, keep_patches: float) -> dict[str, float]:
-    return five_epochs(build(setup, method, keep_patches=keep_patches), setup, resize=False)
+def task(setup: Setup, method: str, options: dict[str, Any]) -> dict[str, float]:
+    return five_epochs(build(setup, method, **options), setup, resize=False)
 
 
 def recipe(setup: Setup, images: int) -> dict[str, float]:

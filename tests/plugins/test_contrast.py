@@ -142,8 +142,7 @@ def test_the_target_is_the_last_tasks_model_on_the_same_view(method):
             return 0 * student.sum()
 
     same, stream = [], colour_benchmark().train_stream
-    options = L2P.PAPER if method is L2P else {}  # The copy computes its query from the view.
-    strategy = make(method, plugins=[PromptContrastPlugin(loss=Recorder())], lr=0.05, **options)
+    strategy = make(method, plugins=[PromptContrastPlugin(loss=Recorder())], lr=0.05)
     strategy.train(stream[0])
     for experience in stream[1:]:
         earlier = copy.deepcopy(strategy.model)

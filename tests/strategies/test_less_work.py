@@ -49,7 +49,7 @@ class RecordsQueries(L2P):
     """Notes the queries by which each step picks, and the step's images before augmentation."""
 
     def __init__(self, **options):
-        super().__init__(**options)
+        super().__init__(query_per="task", **options)
         self.raw, self.used = [], []
         self.model.pool.register_forward_pre_hook(lambda _, inputs: self.used.append(inputs[0]))
 
