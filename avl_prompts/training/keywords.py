@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import field, make_dataclass
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -13,7 +13,6 @@ _NOT_OPTIONS = {"num_classes", "class_names", "backbone", "augment", "optimizer"
 _NOT_OPTIONS |= {"evaluator", "eval_every", "peval_mode"}
 
 
-@cache
 def avalanche_keywords(strategy: type) -> frozenset[str]:
     """Those that the Avalanche classes among its bases name, and that we do not set."""
     bases: list[Any] = [
