@@ -19,7 +19,7 @@ KEYWORDS = {"clip": CLIP, "clip-pgp": CLIP, "dualprompt": {"num_experts": 1}}
 for name, method in {**{name: name for name in registry.METHODS}, "own": OWN}.items():
     members = {"method": method, "keywords": KEYWORDS.get(name, {})}
     members["idle_plugins"] = ("ewc", "online ewc") if name == "inflora" else ()
-    members["depth"] = 5 if name.startswith(("dual", "single", "contrastive", "coda")) else 3
+    members["depth"] = 5 if name.startswith(("l2p", "dual", "single", "contr", "coda")) else 3
     globals()[f"Test_{name}"] = type(f"Test_{name}", (MethodContract,), members)
 
 

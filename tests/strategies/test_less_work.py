@@ -35,11 +35,11 @@ from avl_prompts.plugins.base import StatefulPlugin
 
 
 def count_passes(strategy):
-    """Images through the first block's MLP, by their number of tokens and by gradient mode."""
+    """Images through the first block's MLP, by their tokens and by whether they have a gradient."""
     seen = Counter()
 
     def count(_, inputs):
-        seen[inputs[0].shape[1], torch.is_grad_enabled()] += len(inputs[0])
+        seen[inputs[0].shape[1], inputs[0].requires_grad] += len(inputs[0])
 
     strategy.network.backbone.vit.blocks[0].mlp.register_forward_pre_hook(count)
     return seen
