@@ -73,7 +73,7 @@ def task(benchmark: Benchmark) -> Iterator[list[Any]]:
     jobs: dict[str, tuple[Any, ...]] = {}
     if benchmark.peer.is_dir():
         jobs["Avalanche's L2P"] = ("peer.task", benchmark.has_bf16)
-    if jobs and benchmark.has_bf16:
+    if jobs and benchmark.has_bf16 and benchmark.cuda:  # For a CPU, `methods` has this row.
         jobs["The same as shipped, in fp32"] = ("peer.task", False)
     half, once = {"keep_patches": 0.5}, {"query_per": "task"}
     for method, variants in {

@@ -9,16 +9,22 @@ EPOCHS = 5
 
 
 def five_epochs(strategy: Any, setup: Setup, resize: bool) -> dict[str, float]:
-    """Images per second over the second task, which has `steps` minibatches, and peak memory."""
-    images = setup.steps * setup.batch_size
-    first, second = stream(2, images, 2, setup.image_size if resize else None).train_stream
+    """Images per second over the fastest of three tasks of `steps` minibatches, and peak memory.
+
+    On a shared machine, a single task of a few seconds varies by up to a quarter.
+    """
+    images, seconds = setup.steps * setup.batch_size, []
+    first, *later = stream(4, images, 2, setup.image_size if resize else None).train_stream
     if setup.device == "cuda":
         strategy.train(first, num_workers=setup.workers)
     else:
         skim(strategy, [first])
-    strategy.train_epochs, start = EPOCHS, now(setup.device)
-    strategy.train(second, num_workers=setup.workers)
-    return {"rate": EPOCHS * images / (now(setup.device) - start), "gib": peak_gib(setup.device)}
+    strategy.train_epochs = EPOCHS
+    for experience in later:
+        start = now(setup.device)
+        strategy.train(experience, num_workers=setup.workers)
+        seconds.append(now(setup.device) - start)
+    return {"rate": EPOCHS * images / min(seconds), "gib": peak_gib(setup.device)}
 
 
 class _EpochClock(SupervisedPlugin):
