@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
@@ -33,6 +34,8 @@ class Method:
     model: Any = None
     plugins: tuple[str, ...] = ()
     """Those that the name adds to the strategy."""
+    sha256: str | None = None
+    """Of a user's file when its class was first met, since later edits are not what runs."""
 
     @property
     def is_ours(self) -> bool:
@@ -49,8 +52,7 @@ class Method:
     @property
     def file(self) -> Path | None:
         """Where a user's method is defined, unless that was typed in."""
-        file = getattr(None if self.is_ours else inspect.getmodule(self.strategy), "__file__", "")
-        return Path(file) if file and Path(file).is_file() else None
+        return None if self.is_ours else _file_of(self.strategy)
 
     def plugins_with(self, flags: Mapping[str, Any]) -> list[str]:
         """Any flag of a plugin adds it, unless its `enabled` is False."""
@@ -182,7 +184,19 @@ def _of_class(strategy: Any) -> Method:
         options.specs()
     except TypeError as error:  # A mistake in its options is the user's, not a crash of ours.
         raise ValueError(error) from None
-    return Method(strategy.__name__, options, strategy, getattr(strategy, "Model", None))
+    model = getattr(strategy, "Model", None)
+    return Method(strategy.__name__, options, strategy, model, sha256=_digest_of(strategy))
+
+
+def _file_of(strategy: type) -> Path | None:
+    file = getattr(inspect.getmodule(strategy), "__file__", "")
+    return Path(file) if file and Path(file).is_file() else None
+
+
+@cache
+def _digest_of(strategy: type) -> str | None:
+    file = _file_of(strategy)
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file else None
 
 
 def _import_module(name: str) -> Any:

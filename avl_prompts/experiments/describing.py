@@ -1,6 +1,5 @@
 """A run's settings for its records, read from the strategy that was built."""
 
-import hashlib
 from dataclasses import fields
 from typing import Any
 
@@ -61,7 +60,7 @@ def _own_method(method: Method) -> dict[str, Any]:
     return {
         "defined_in": file.stem if file else method.strategy.__module__,
         "own_method": {
-            "sha256": file and hashlib.sha256(file.read_bytes()).hexdigest(),
+            "sha256": method.sha256,
             "defaults": method.defaults(),
             "absent": method.absent(),
         },

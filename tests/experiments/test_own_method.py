@@ -1,6 +1,7 @@
 """A researcher's own method, through every command."""
 
 import csv
+import hashlib
 import json
 import signal
 import sys
@@ -15,7 +16,9 @@ from torch.testing import assert_close
 
 import avl_prompts
 from avl_prompts import L2P, DualPrompt, GradientProjectionPlugin, PromptContrastPlugin, load_model
+from avl_prompts.api import show_run
 from avl_prompts.cli import main
+from avl_prompts.cli.arguments import parse
 from avl_prompts.config.registry import find_method
 from avl_prompts.storage.checkpoint import read_checkpoint
 
@@ -289,3 +292,11 @@ def test_plugins_are_known_by_name_whatever_their_order(tmp_path):
     second.load(tmp_path)
     second.train(stream[2])
     assert_close(second.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_run_records_the_file_as_it_was_imported(small):
+    # A comparison's later runs begin hours after the import, when the file may have been edited.
+    first, second = parse(["compare", MINE, *small, "--out", "out", "--seeds", "0", "1"])
+    Path("my file.py").write_text(SOURCE + "# An edit that is not running.\n")
+    recorded = show_run(second).settings["own_method"]["sha256"]
+    assert recorded == first.method.sha256 == hashlib.sha256(SOURCE.encode()).hexdigest()
