@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from avl_prompts.cli import commands
-from avl_prompts.cli.arguments import Predict, Report, parse
+from avl_prompts.cli.arguments import parse
+from avl_prompts.experiments.settings import RunSettings
 
 
 class _Terminated(KeyboardInterrupt):
@@ -35,14 +35,12 @@ def _dispatch(args: list[str]) -> None:
     # Avalanche warns of a solver that only its GEM needs.
     warnings.filterwarnings("ignore", "no QP solver found")
     match arguments := parse(args):  # Each command then loads only the libraries that it needs.
-        case Report():
-            commands.report(arguments)
-        case Predict():
-            commands.predict(arguments)
         case list():
             import_module("avl_prompts.api").show_comparison(arguments)
-        case _:
+        case RunSettings():
             import_module("avl_prompts.api").show_run(arguments)
+        case _:
+            arguments.execute()
 
 
 def _how_to_resume(args: list[str]) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tyro
 from tyro.conf import Positional
 
 from avl_prompts.cli.help import with_method_flags
+from avl_prompts.cli.model import COMMANDS
+from avl_prompts.cli.report import Report
 from avl_prompts.config.registry import find_method
 from avl_prompts.data.catalogue import check_source
 from avl_prompts.experiments.comparison import runs_of
@@ -44,52 +45,19 @@ class Compare(Settings):
     is then the mean over them."""
 
 
-@dataclass(frozen=True)
-class Report:
-    """Tabulate and plot finished runs, in the terminal and as Markdown, CSV and LaTeX."""
+class Command(Protocol):
+    """The arguments of any command but `run` and `compare`."""
 
-    folders: Positional[tuple[Path, ...]]
-    """Folders of run or compare. They are searched for results.json."""
-    out: Path | None = None
-    """Where the files go. Unset: report/ in the first folder."""
-    overwrite: bool = False
-    """Replace an earlier report's files."""
-    mean_over_orders: bool = False
-    """Let any runs that differ in their class order share a row, as those of --class-order-seeds
-    always do."""
-
-    def __post_init__(self) -> None:
-        if not self.folders:
-            raise ValueError("report needs at least one folder")
+    def execute(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Predict:
-    """Label images with a trained model, and print them as CSV."""
-
-    folder: Positional[Path]
-    """The folder of a run, or of strategy.save."""
-    images: Positional[tuple[Path, ...]]
-    """Image files, or folders to search for them."""
-    method: str | None = None
-    """Your own strategy as FILE.py:CLASS or MODULE:CLASS, if the model is that method's."""
-    backbone: str | None = None
-    """The backbone's name, if it has moved. Unset: the one that the checkpoint names."""
-    device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
-
-    def __post_init__(self) -> None:
-        if not self.images:
-            raise ValueError("predict needs at least one image or folder of images")
-
-
-def parse(words: Sequence[str]) -> RunSettings | list[RunSettings] | Report | Predict:
+def parse(words: Sequence[str]) -> RunSettings | list[RunSettings] | Command:
     """A list holds the runs of `compare`."""
     commands: dict[str, Any] = {
         "run": Run,
         "compare": Compare,
         "report": Report,
-        "predict": Predict,
+        **COMMANDS,
     }
     dotted: dict[str, Any] = {}
     if words and words[0] in ("run", "compare"):
