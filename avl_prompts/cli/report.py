@@ -17,27 +17,37 @@ class Report:
     out: Path | None = None
     """Where the files go. Unset: report/ in the first folder."""
     overwrite: bool = False
-    """Replace an earlier report's files."""
+    """Replace an earlier report's files, and remove those of them that this one lacks."""
     mean_over_orders: bool = False
     """Let any runs that differ in their class order share a row, as those of --class-order-seeds
     always do."""
+    methods: tuple[str, ...] = ()
+    """Show only these, in this order. Each is a method, or one row's whole name in quotes."""
+    width: float | None = None
+    """The pictures' width in inches. Unset: a column of 3.25, or a page of 6.75 for many rows."""
 
     def __post_init__(self) -> None:
         if not self.folders:
             raise ValueError("report needs at least one folder")
+        if self.width is not None and not 2.5 <= self.width <= 20:
+            raise ValueError(f"--width is in inches and must be from 2.5 to 20, not {self.width}")
 
     def execute(self) -> None:
         from avl_prompts.reports import formats
         from avl_prompts.reports.grouping import find_runs, group_runs
+        from avl_prompts.reports.selection import with_methods
 
         console, (runs, others) = terminal(), find_runs(self.folders)
         for path in others:
             console.print(f"Skipped {path}, which is not a run's", soft_wrap=True)
-        protocols = group_runs(runs, self.mean_over_orders)
+        protocols = with_methods(group_runs(runs, self.mean_over_orders), self.methods)
         for protocol in protocols:
             console.print(formats.terminal(protocol))
-        from avl_prompts.reports.writing import write_report
+        from avl_prompts.reports.writing import report_files, write_report
 
         out = (self.out or self.folders[0] / "report").expanduser()
-        names = write_report(protocols, out, self.overwrite)
-        console.print(f"Wrote {', '.join(names)} in {out}", soft_wrap=True)
+        files = report_files(protocols, self.width)
+        removed = write_report(files, out, self.overwrite)
+        console.print(f"Wrote {', '.join(files)} in {out}", soft_wrap=True)
+        if removed:
+            console.print(f"Removed the earlier report's {', '.join(removed)}", soft_wrap=True)

@@ -3,22 +3,17 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from avl_prompts.config.registry import METHODS
 from avl_prompts.data.catalogue import NAMES
-from avl_prompts.experiments.results import (
-    INCIDENTAL,
-    Results,
-    file_has_changed,
-    meanings,
-    with_absent,
-)
-from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
+from avl_prompts.experiments.results import INCIDENTAL, Results, meanings, with_absent
+from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.reports.earlier import with_later_figures
 from avl_prompts.reports.labels import label_of
+from avl_prompts.reports.protocol import Protocol, Variant, data_name, order_of, stages_of
 from avl_prompts.storage.differences import flatten
 from avl_prompts.storage.ownership import is_ours
 
@@ -33,57 +28,6 @@ _ORDER = ("class_order", "class_order_seed", "domains")
 # These are named in the caption where all of a table's runs agree, or else beside the method.
 _NOTABLE = ("backbone", "image_size", "epochs", "precision")
 _UNSEEN = {*INCIDENTAL, *_PROTOCOL, *_ORDER, "seed", "data_fingerprint", "analyses", "save_every"}
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The runs of one method with one set of settings. They differ in seed or class order."""
-
-    label: str
-    runs: list[Results]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.runs[0].settings
-
-    @property
-    def is_baseline(self) -> bool:
-        ours = METHODS.get(self.settings["method"])
-        return ours.is_baseline if ours else bool(self.settings.get("baseline"))
-
-    @property
-    def is_upper_bound(self) -> bool:
-        ours = METHODS.get(self.settings["method"])
-        return ours is not None and ours.options.TAKES_WHOLE_STREAM
-
-    @property
-    def orders(self) -> list[str]:
-        return list(dict.fromkeys(map(_order, self.runs)))
-
-    @property
-    def mixes_versions(self) -> bool:
-        return any(file_has_changed(run.settings, self.settings) for run in self.runs)
-
-
-@dataclass(frozen=True)
-class Protocol:
-    caption: str
-    variants: list[Variant]
-
-    @property
-    def scenario(self) -> ClassIncremental:
-        return SCENARIOS[self.variants[0].settings["scenario"]]
-
-    @property
-    def orders(self) -> list[str]:
-        """The names of its runs' class orders."""
-        return list(dict.fromkeys(order for variant in self.variants for order in variant.orders))
-
-    @property
-    def domains(self) -> list[str]:
-        """In the order of learning, or by name if there are several orders."""
-        names = self.variants[0].runs[0].domains or []
-        return names if len(self.orders) == 1 else sorted(names)
 
 
 def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]:
@@ -114,8 +58,8 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
         if mean_over_orders or run.settings.get("repeats_orders"):
             stream += [sorted(run.domains or map(len, run.task_classes))]
         else:
-            stream += [_order(run), run.task_classes]
-        name = json.dumps([_data_name(run), run.classes, stream])
+            stream += [order_of(run), run.task_classes]
+        name = json.dumps([data_name(run), run.classes, stream])
         protocols[name, _images(run, runs.values())][path] = run
     namesakes, found = Counter(name for name, _ in protocols), []
     for (name, images), members in protocols.items():
@@ -172,7 +116,7 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
     groups: dict[str, dict[tuple[int, str], Path]] = defaultdict(dict)
     for path, run in runs.items():
         seeds = groups[json.dumps(_own(run), sort_keys=True)]
-        seed = run.settings["seed"], _order(run)
+        seed = run.settings["seed"], order_of(run)
         first = runs[seeds.setdefault(seed, path)]
         # Two seeds may give a few domains the same order, which then counts once.
         by_chance = first.settings.get("class_order_seed") != run.settings.get("class_order_seed")
@@ -208,36 +152,23 @@ def _own(run: Results) -> dict[str, Any]:
     return flatten({name: value for name, value in run.settings.items() if name not in _UNSEEN})
 
 
-def _order(run: Results) -> str:
-    """A name for the order of its classes or domains."""
-    if run.domains:
-        return " > ".join(run.domains)
-    if (seed := run.settings.get("class_order_seed")) is None:
-        return "label order"
-    return f"{run.settings.get('class_order') or 'seed'} {seed}"
-
-
 def _caption(run: Results, usual: dict[str, Any], orders: int) -> str:
     settings, scenario = run.settings, SCENARIOS[run.settings["scenario"]]
     parts = [
-        _data_name(run),
+        data_name(run),
         f"{len(run.classes)} classes",
         scenario.title,
-        f"{settings['tasks']} {scenario.phase_name if scenario.has_tasks else 'evaluation'}s",
+        stages_of(run),
         *(f"{name}={settings[name]}" for name in _CAPTIONED if settings.get(name)),
         *(f"{name}={value}" for name, value in usual.items() if value is not None),
     ]
     if orders > 1:
         parts.insert(4, f"mean over {orders} {scenario.shuffles} orders")
     elif run.domains:
-        parts.insert(4, _order(run))
+        parts.insert(4, order_of(run))
     else:
         parts[4:4] = [f"{k}={settings[k]}" for k in _ORDER if settings.get(k) is not None]
     return ", ".join(parts)
-
-
-def _data_name(run: Results) -> str:
-    return PurePath(run.settings["data"]).name or run.settings["data"]
 
 
 def _most_common(values: list[Any]) -> Any:

@@ -17,6 +17,11 @@ _PRESETS = {name: preset for preset, name in BACKBONES.items()} | {
     "vit_base_patch16_224.augreg_in21k": "paper",
     "ViT-B-16-quickgelu/openai": "paper",
 }
+_RIVALS = {
+    "coda": "CODA-Prompt paper",
+    "ranpac": "RanPAC's main table (github.com/RanPAC/RanPAC)",
+    "inflora": "mean of the five seeds in InfLoRA's log (github.com/liangyanshuo/InfLoRA)",
+}
 _SUBSETS = ("first_classes", "train_per_class", "test_per_class", "validation")
 _OTHER_STREAMS = ("first_task_classes", "shots")
 _ABLATIONS = re.compile(r"--(prompts|contrast|projection)\.")
@@ -38,13 +43,20 @@ class Published:
 
     @property
     def source(self) -> str:
+        if self.table in _RIVALS:
+            return _RIVALS[self.table]
         paper, _, table = self.table.partition("-")
         return f"{'PGP' if paper == 'pgp' else 'contrastive prompt'} paper, table {table}"
 
     @property
     def backbone(self) -> str:
         is_clip = METHODS[self.method].options.BACKBONE == DEFAULT_CLIP
-        return "CLIP ViT-B/16" if is_clip else BACKBONES[self.preset]
+        return "CLIP ViT-B/16" if is_clip else self._option("--backbone") or BACKBONES[self.preset]
+
+    @property
+    def buffer(self) -> int | None:
+        size = self._option("--baseline.mem-size")
+        return int(size) if size else None
 
     @property
     def is_ablation(self) -> bool:
@@ -56,10 +68,14 @@ class Published:
             (settings["method"], settings["data"]) == (self.method, self.data)
             and settings["scenario"] == self.scenario
             and (settings["tasks"] == self.tasks or not SCENARIOS[self.scenario].has_tasks)
-            and _PRESETS.get(settings["backbone"]) == self.preset
+            and _kind(settings["backbone"]) == _kind(self._option("--backbone") or self.preset)
             and settings["image_size"] == 224
             and not any(settings.get(name) for name in (*_SUBSETS, *_OTHER_STREAMS))
         )
+
+    def _option(self, flag: str) -> str | None:
+        words = self.options.split()
+        return words[words.index(flag) + 1] if flag in words else None
 
 
 def published() -> list[Published]:
@@ -70,6 +86,10 @@ def published() -> list[Published]:
         )
         for table, method, data, scenario, tasks, preset, options, *figures in csv.reader(lines[1:])
     ]
+
+
+def _kind(backbone: str) -> str:
+    return _PRESETS.get(backbone, backbone)
 
 
 def _number(text: str) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from avl_prompts.evaluation.matrix import all_known, mean
-from avl_prompts.reports.grouping import Protocol, Variant
+from avl_prompts.reports.protocol import Protocol, Variant
 from avl_prompts.reports.published import published
 
 MEASURED = "measured"
@@ -59,7 +59,7 @@ def rows_of(protocol: Protocol) -> list[Row]:
             f"published: {figure.source}, {figure.backbone}",
             figure.accuracy,
             figure.forgetting,
-            buffer=int(figure.options.split()[-1]) if figure.options else None,
+            buffer=figure.buffer,
         )
         for figure in reversed(figures.values())
     ]
@@ -85,7 +85,7 @@ def _measured(variant: Variant, protocol: Protocol) -> Row:
     incremental = [run.average_incremental_accuracy for run in runs]
     bounds = [
         fmean(run.average_accuracy for run in other.runs)
-        for other in protocol.variants
+        for other in protocol.everyone
         if other.is_upper_bound
         and all(other.settings[k] == variant.settings[k] for k in ("backbone", "image_size"))
     ]

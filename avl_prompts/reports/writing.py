@@ -1,38 +1,83 @@
 """The files of a report."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from avl_prompts.reports import formats, plots
-from avl_prompts.reports.grouping import Protocol
+from avl_prompts.reports import formats
+from avl_prompts.reports.pictures.curves import curves
+from avl_prompts.reports.pictures.matrices import matrices
+from avl_prompts.reports.pictures.sheet import paper_style
+from avl_prompts.reports.protocol import Protocol
 from avl_prompts.storage.files import write_atomically
 
+_PICTURES = {"curves": curves, "matrices": matrices}
+_KINDS = ("png", "pdf", "svg")
+_PICTURE_NAME = rf"({'|'.join(_PICTURES)})(-\d+)?\.({'|'.join(_KINDS)})"
+_DOMAINS = "domains.csv"
 
-def write_report(protocols: Sequence[Protocol], out: Path, overwrite: bool) -> list[str]:
-    """Returns the files' names. Unless `overwrite`, no file that differs is replaced."""
+
+def report_files(protocols: Sequence[Protocol], width: float | None = None) -> dict[str, bytes]:
+    """By name. `width` is that of the pictures in inches, which otherwise follows their content."""
     files: dict[str, bytes] = {}
     sections = []
     for number, protocol in enumerate(protocols, start=1):
-        suffix = f"-{number}" if len(protocols) > 1 else ""
-        pictures = {
-            f"curves{suffix}.png": plots.curves(protocol),
-            f"matrices{suffix}.png": plots.matrices(protocol),
-        }
-        files |= pictures
-        sections += [formats.markdown(protocol), *(f"![]({name})\n" for name in pictures)]
+        sections.append(formats.markdown(protocol))
+        for subject, draw in _PICTURES.items():
+            stem = f"{subject}-{number}" if len(protocols) > 1 else subject
+            with paper_style():
+                sheet = draw(protocol, width)
+                for kind in _KINDS:
+                    files[f"{stem}.{kind}"] = sheet.saved(kind, _signature(f"{stem}.{kind}"))
+            sections.append(f"![]({stem}.png)\n")
     files |= {
         "report.md": "\n".join(sections).encode(),
         "report.csv": formats.comma_separated(protocols).encode(),
         "report.tex": "\n".join(map(formats.latex, protocols)).encode(),
     }
     if any(protocol.domains for protocol in protocols):
-        files["domains.csv"] = formats.domains_comma_separated(protocols).encode()
+        files[_DOMAINS] = formats.domains_comma_separated(protocols).encode()
+    return files
+
+
+def write_report(files: Mapping[str, bytes], out: Path, overwrite: bool) -> list[str]:
+    """Unless `overwrite`, no file that differs is replaced. A refusal changes nothing.
+
+    With it, the files of an earlier report that this one lacks are removed, since they would pass
+    for part of this one. Returns their names.
+    """
     for name, content in files.items():
-        if not overwrite and (out / name).exists() and (out / name).read_bytes() != content:
-            raise FileExistsError(
-                f"{out / name} exists and differs. Choose another --out, or pass --overwrite."
-            )
+        if (path := out / name).exists() and path.read_bytes() != content:
+            # Tables, and the PNG files of earlier releases, have no signature to go by.
+            if path.suffix in (".pdf", ".svg") and not _is_ours(path):
+                raise FileExistsError(
+                    f"{path} was not written by avl-prompts report, and would be replaced. Choose "
+                    "another --out, or move it."
+                )
+            if not overwrite:
+                raise FileExistsError(
+                    f"{path} exists and differs. Choose another --out, or pass --overwrite."
+                )
     out.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(out / name, content)
-    return list(files)
+    others = sorted(path for path in out.iterdir() if overwrite and path.name not in files)
+    stale = [path for path in others if _is_ours(path)]
+    for path in stale:
+        path.unlink()
+    return [path.name for path in stale]
+
+
+def _signature(name: str) -> str:
+    """It holds the file's name, so that a copy which the user keeps under another is theirs."""
+    return f"avl-prompts report, {name}"
+
+
+def _is_ours(path: Path) -> bool:
+    if path.name == _DOMAINS:
+        signature = formats.domains_comma_separated([])  # The header.
+    elif re.fullmatch(_PICTURE_NAME, path.name):
+        signature = _signature(path.name)
+    else:
+        return False
+    return path.is_file() and signature.encode() in path.read_bytes()

@@ -1,10 +1,15 @@
 import csv
+import io
 import json
+import re
+from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from rich.console import Console
 
 from avl_prompts.cli import main
+from avl_prompts.reports import formats
 from avl_prompts.reports.grouping import find_runs, group_runs
 from avl_prompts.reports.rows import rows_of
 
@@ -37,6 +42,12 @@ def report(folder, *options):
         return list(csv.DictReader(file))
 
 
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """For tests that read only tables, since pictures take most of a report's time."""
+    monkeypatch.setattr("avl_prompts.reports.writing._PICTURES", {})
+
+
 def test_means_deviations_and_the_gap(tmp_path, capsys):
     for seed, accuracy in enumerate((50.0, 52.0, 57.0)):
         write_run(tmp_path / f"l2p{seed}", "l2p", accuracy, seed, forgetting=float(seed))
@@ -64,6 +75,7 @@ def test_other_settings_get_other_rows_and_other_streams_other_tables(tmp_path):
     assert ["20 tasks" in row["protocol"] for row in rows] == [False, False, True]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
     write_run(tmp_path / "a", "single", 50.0, statistics={"enabled": True, "size": 9})
     parts = {"statistics": {"enabled": True}, "prompts": {"drift_limit": 0.05}}
@@ -85,6 +97,7 @@ def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
         ),
     ],
 )
+@pytest.mark.usefixtures("no_pictures")
 def test_a_removed_part_is_named_too(tmp_path, settings, label):
     write_run(tmp_path / "a", "best", 50.0, **{"statistics": {"enabled": True}} | settings)
     assert [row["method"] for row in report(tmp_path)] == [label]
@@ -107,6 +120,7 @@ def test_a_removed_part_is_named_too(tmp_path, settings, label):
         ({"data": "my/cifar100"}, []),
     ],
 )
+@pytest.mark.usefixtures("no_pictures")
 def test_published_figures_stand_only_beside_their_protocol(tmp_path, changes, expected):
     write_run(tmp_path / "run", "l2p", 50.0, **FULL | changes)
     ours, *theirs = report(tmp_path)
@@ -225,3 +239,113 @@ def test_the_first_releases_runs_on_other_images_get_a_table_of_their_own(tmp_pa
     write_run(tmp_path / "f", "naive", 50.0, data="./here/photos", data_fingerprint="6")
     with pytest.raises(SystemExit, match="different images"):
         report(tmp_path)
+
+
+def bold_in(folder):
+    """The bold figures of the terminal, which must be those of Markdown and of LaTeX."""
+    (protocol,) = group_runs(find_runs([folder])[0])
+    console = Console(file=io.StringIO(), width=200)
+    pieces = console.render(formats.terminal(protocol))
+    bold = [p.text.strip() for p in pieces if p.style and p.style.bold]
+    bold = sorted(text for text in bold if text[:1].isdigit())
+    assert sorted(re.findall(r"\*\*(.+?)\*\*", formats.markdown(protocol))) == bold
+    latex = formats.latex(protocol).replace(r"$\pm$", "±")
+    assert sorted(re.findall(r"\\textbf\{(.+?)\}", latex)) == bold
+    return bold
+
+
+def test_the_best_of_our_methods_is_bold_with_ties_as_printed(tmp_path):
+    figures = {"l2p": (70.004, 9.5, 1000), "dualprompt": (69.996, 10.0, 999), "naive": (9, 60, 1e4)}
+    for method, (accuracy, forgetting, size) in (figures | {"joint": (80, 1.0, 5)}).items():
+        write_run(tmp_path / method, method, accuracy, forgetting=forgetting, **FULL)
+        costs = {"trainable_parameters": size, "train_seconds": 2e4 - size}
+        rewrite(tmp_path / method, **costs, accuracy_matrix=[[50, 50]], task_test_images=[1, 1])
+    # The published 86.50 and 5.48 are better, and so is joint in all but time.
+    assert bold_in(tmp_path) == ["10,000", "10.00", "10.00", "70.00", "70.00", "9.50", "999"]
+
+
+def test_a_lone_method_is_not_bold_and_each_domain_has_its_best(tmp_path):
+    def write(method, x, y, seed=0):
+        folder = tmp_path / f"{method}{seed}"
+        write_run(folder, method, 50.0, seed, forgetting=None, scenario="domain", data="photos")
+        rewrite(folder, domains=["x", "y"], accuracy_matrix=[[x, y]], train_seconds=x)
+
+    write("joint", 99, 99)
+    write("l2p", 60, 40)
+    assert bold_in(tmp_path) == []
+    write("naive", 30, 69)
+    write("naive", 30, 71, seed=1)
+    ties = ["0.00", "0.00", "50.00", "50.00 ± 0.00"]
+    assert bold_in(tmp_path) == sorted([*ties, "30", "60.00", "70.00 ± 1.41"])
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "expected"),
+    [
+        ("ranpac", {}, [(92.2, "RanPAC's main table")]),
+        ("simplecil", {}, [(83.4, "RanPAC's main table")]),
+        ("inflora", {}, [((86.34 + 84.92 + 86.88 + 86.82 + 86.67) / 5, "InfLoRA's log")]),
+        ("coda", {"backbone": "vit_base_patch16_224.augreg_in21k_ft_in1k"}, [(86.25, "CODA")]),
+        ("coda", {}, []),  # Its authors' weights were tuned on ImageNet-1k.
+        ("ranpac", {"backbone": "vit_base_patch16_224.augreg_in21k_ft_in1k"}, []),
+        ("ranpac", {"tasks": 20}, []),
+        ("ranpac", {"validation": True, "train_per_class": 400}, []),
+    ],
+)
+def test_the_rivals_figures_have_their_sources(tmp_path, method, changes, expected):
+    write_run(tmp_path / "run", method, 50.0, **FULL | changes)
+    ((_, *theirs),) = rows_in(tmp_path)
+    for row, (accuracy, source) in zip(theirs, expected, strict=True):
+        assert (row.accuracy, row.buffer) == (round(accuracy, 2), None)
+        assert source in row.source
+        assert "augreg_in21k" in row.source
+
+
+def test_methods_are_chosen_in_order_and_keep_their_figures(tmp_path, capsys):
+    write_run(tmp_path / "a", "l2p", 50.0, lr=0.1)
+    write_run(tmp_path / "b", "l2p", 60.0, lr=0.2)
+    write_run(tmp_path / "c", "naive", 20.0)
+    write_run(tmp_path / "d", "joint", 80.0)
+    write_run(tmp_path / "e", "single", 70.0, tasks=20)
+    with pytest.raises(SystemExit, match=r"'niave'.* Did you mean naive\?"):
+        report(tmp_path, "--methods", "l2p", "niave")
+    with pytest.raises(SystemExit):
+        report(tmp_path, "--width", "650")
+    assert "--width is in inches" in capsys.readouterr().err
+    assert not (tmp_path / "report").exists()
+    rows = report(tmp_path, "--methods", "naive", "l2p (lr=0.2)", "l2p", "--width", "5.5")
+    found = [(row["method"], float(row["gap_to_joint"])) for row in rows]
+    assert found == [("naive", 60), ("l2p (lr=0.2)", 20), ("l2p (lr=0.1)", 30)]
+    for name in ("curves", "matrices"):
+        assert ElementTree.parse(tmp_path / f"report/{name}.svg").getroot().get("width") == "396pt"
+        pdf = (tmp_path / f"report/{name}.pdf").read_bytes()
+        assert b"/MediaBox [ 0 0 396 " in pdf
+        assert b"/FontFile2" in pdf
+        assert b"/Type3" not in pdf
+
+
+def test_overwrite_clears_the_earlier_report_and_nothing_else(tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in out.iterdir()}
+
+    out = tmp_path / "report"
+    write_run(tmp_path / "a", "l2p", 50.0)
+    write_run(tmp_path / "b", "naive", 50.0, scenario="domain")
+    rewrite(tmp_path / "b", domains=["x", "y"])
+    report(tmp_path)
+    copy = (out / "curves-1.pdf").read_bytes()
+    users = {"curves-3.pdf": copy, "figure.pdf": copy, "matrices-2.svg": b"mine", "notes": b""}
+    for name, content in (users | {"curves.pdf": b"mine"}).items():
+        (out / name).write_bytes(content)
+    before = files()
+    with pytest.raises(SystemExit, match=r"curves\.pdf was not written by avl-prompts"):
+        report(tmp_path, "--overwrite", "--methods", "l2p")
+    assert files() == before
+    (out / "curves.pdf").unlink()
+    report(tmp_path, "--overwrite", "--methods", "l2p")
+    ours = [f"{name}.{kind}" for name in ("curves", "matrices") for kind in ("png", "pdf", "svg")]
+    assert files().keys() == {*users, *ours, "report.md", "report.csv", "report.tex"}
+    assert users.items() <= files().items()
+    before = files()
+    report(tmp_path, "--overwrite", "--methods", "l2p", "--width", "4")
+    assert all(files()[name] != before[name] for name in ours)

@@ -1,0 +1,92 @@
+"""The runs that share a table, and those that share a row of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from avl_prompts.config.registry import METHODS
+from avl_prompts.experiments.results import Results, file_has_changed
+from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The runs of one method with one set of settings. They differ in seed or class order."""
+
+    label: str
+    runs: list[Results]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
+    def is_baseline(self) -> bool:
+        ours = METHODS.get(self.settings["method"])
+        return ours.is_baseline if ours else bool(self.settings.get("baseline"))
+
+    @property
+    def is_upper_bound(self) -> bool:
+        ours = METHODS.get(self.settings["method"])
+        return ours is not None and ours.options.TAKES_WHOLE_STREAM
+
+    @property
+    def orders(self) -> list[str]:
+        return list(dict.fromkeys(map(order_of, self.runs)))
+
+    @property
+    def mixes_versions(self) -> bool:
+        return any(file_has_changed(run.settings, self.settings) for run in self.runs)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    caption: str
+    variants: list[Variant]
+    left_out: Sequence[Variant] = ()
+    """Those that the user did not choose. The caption and the gap to joint still count them."""
+
+    @property
+    def everyone(self) -> list[Variant]:
+        return [*self.variants, *self.left_out]
+
+    @property
+    def title(self) -> str:
+        """The least of the caption that a picture needs."""
+        run = self.variants[0].runs[0]
+        held_out = ["validation"] if run.settings.get("validation") else []
+        return ", ".join([data_name(run), self.scenario.title, stages_of(run), *held_out])
+
+    @property
+    def scenario(self) -> ClassIncremental:
+        return SCENARIOS[self.variants[0].settings["scenario"]]
+
+    @property
+    def orders(self) -> list[str]:
+        """The names of its runs' class orders."""
+        return list(dict.fromkeys(order for variant in self.everyone for order in variant.orders))
+
+    @property
+    def domains(self) -> list[str]:
+        """In the order of learning, or by name if there are several orders."""
+        names = self.variants[0].runs[0].domains or []
+        return names if len(self.orders) == 1 else sorted(names)
+
+
+def order_of(run: Results) -> str:
+    """A name for the order of its classes or domains."""
+    if run.domains:
+        return " > ".join(run.domains)
+    if (seed := run.settings.get("class_order_seed")) is None:
+        return "label order"
+    return f"{run.settings.get('class_order') or 'seed'} {seed}"
+
+
+def data_name(run: Results) -> str:
+    return PurePath(run.settings["data"]).name or run.settings["data"]
+
+
+def stages_of(run: Results) -> str:
+    scenario = SCENARIOS[run.settings["scenario"]]
+    return f"{run.settings['tasks']} {scenario.phase_name if scenario.has_tasks else 'evaluation'}s"
