@@ -4,7 +4,6 @@ import os
 import shlex
 import signal
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -32,8 +31,6 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(args: list[str]) -> None:
-    # Avalanche warns of a solver that only its GEM needs.
-    warnings.filterwarnings("ignore", "no QP solver found")
     match arguments := parse(args):  # Each command then loads only the libraries that it needs.
         case list():
             import_module("avl_prompts.api").show_comparison(arguments)

@@ -115,6 +115,10 @@ def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | Real)
 
 
+def as_typed(flag: str) -> str:
+    return "--" + flag.replace("_", "-")
+
+
 def nearest(name: str, known: Sequence[str]) -> str:
     """A sentence to follow an error about a name, if a known one is close to it."""
     return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))

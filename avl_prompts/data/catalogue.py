@@ -10,6 +10,10 @@ CLASS_SIZES = {
     "tiny-imagenet": [(500, 50)] * 200,
 }
 """By label, the numbers of training and test images."""
+PAPERS_EPOCHS = 2.56
+"""The papers' task-free stream: 1,000 batches of 128, from CIFAR-100's 50,000 images."""
+CACHE_MB = 8192
+"""The default limit of the cache of decoded images."""
 
 
 def check_source(source: str | Path, test_list: str | Path | None) -> None:

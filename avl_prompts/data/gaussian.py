@@ -8,13 +8,12 @@ from avalanche.benchmarks import CLScenario, OnlineCLExperience, nc_benchmark
 from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 
 from avl_prompts.checks import check_counts, check_positive
+from avl_prompts.data.catalogue import PAPERS_EPOCHS
 from avl_prompts.data.order import ClassOrder, shuffled
 from avl_prompts.data.schedule import GaussianSchedule
 from avl_prompts.data.streams import split_classes, task_sizes
 
 EPISODE_BATCHES = 5
-# The papers' stream: 1,000 batches of 128, from 50,000 images of 100 classes.
-PAPERS_EPOCHS = 2.56
 _PAPERS_BATCH_SIZE = 128
 _PAPERS_BATCHES_PER_CLASS = 10
 

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from avl_prompts.checks import check_choice, check_counts, check_non_negative
 from avl_prompts.data import papers
 from avl_prompts.data.cache import PixelCache
-from avl_prompts.data.catalogue import NAMES, check_source
+from avl_prompts.data.catalogue import CACHE_MB, NAMES, check_source
 from avl_prompts.data.decoding import BIT_DEPTHS
 from avl_prompts.data.folder import Split, load_folder
 from avl_prompts.data.images import ImageData, Images
@@ -31,7 +31,7 @@ def load_images(
     seed: int = 0,
     split: Split | None = None,
     bit_depth: int | None = None,
-    cache_mb: float = 8192,
+    cache_mb: float = CACHE_MB,
     domains: bool | Sequence[str] = False,
     verbose: bool = True,
 ) -> ImageData:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from avl_prompts.config.options import nearest
+from avl_prompts.config.options import as_typed, nearest
 from avl_prompts.config.registry import METHODS, PLUGINS, Method
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.experiments.presets import with_presets
@@ -17,10 +17,6 @@ _GENERAL = ["seed", *(field.name for field in fields(Settings))]
 
 class Words(tuple[str, ...]):
     """A flag's value as it was typed. Its type depends on the method."""
-
-
-def as_typed(flag: str) -> str:
-    return "--" + flag.replace("_", "-")
 
 
 def settings_for(method: Method, flags: Mapping[str, Any]) -> RunSettings:

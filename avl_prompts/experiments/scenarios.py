@@ -9,7 +9,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from avl_prompts.config.baselines import BiCOptions, ICaRLOptions
-from avl_prompts.data.catalogue import NAMES
+from avl_prompts.config.options import as_typed
+from avl_prompts.data.catalogue import NAMES, PAPERS_EPOCHS
 
 if TYPE_CHECKING:
     from avl_prompts.data.images import ImageData
@@ -57,7 +58,7 @@ class ClassIncremental:
             if getattr(settings, flag) is not None:
                 takers = [name for name, other in SCENARIOS.items() if flag not in other.refused]
                 raise ValueError(
-                    f"--scenario {settings.scenario} does not take --{flag.replace('_', '-')}. "
+                    f"--scenario {settings.scenario} does not take {as_typed(flag)}. "
                     f"It is for --scenario {', '.join(takers)}."
                 )
 
@@ -174,8 +175,8 @@ class TaskFree(ClassIncremental):
     has_tasks = has_boundaries = False
     refused = ("domains", "first_task_classes", "shots")
     defaults: ClassVar[Mapping[str, Any]] = {
-        "epochs": 2.56,  # As in the contrastive prompt's paper, and likewise the weights.
-        "contrast.weight": 1.0,
+        "epochs": PAPERS_EPOCHS,
+        "contrast.weight": 1.0,  # As in the contrastive prompt's paper.
         "contrast.previous_weight": 1.0,
         "prompts.drift_limit": None,
     }

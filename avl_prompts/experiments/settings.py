@@ -8,6 +8,7 @@ from typing import Any, Literal
 from avl_prompts.checks import check_choice, check_counts, check_fractions, check_positive
 from avl_prompts.config.registry import PLUGINS, Method
 from avl_prompts.config.training import Precision
+from avl_prompts.data.catalogue import CACHE_MB
 from avl_prompts.data.order import ClassOrder, order_seed
 from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
 
@@ -98,7 +99,7 @@ class Settings:
     """Compile the frozen backbone, and on CUDA run it as CUDA graphs."""
     workers: int = 0
     """Processes that load images. Worth raising for a folder of large images on a GPU."""
-    cache_mb: int = 8192
+    cache_mb: int = CACHE_MB
     """The disk space for a folder's decoded images, in a temporary file. 0 turns this off."""
     download_dir: Path | None = None
     """Where a named dataset is kept, or found. Unset: with Avalanche's datasets."""
