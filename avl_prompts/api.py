@@ -2,63 +2,86 @@
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from avl_prompts.config.registry import PLUGINS, find_method
+from rich.console import Console
+
 from avl_prompts.experiments import runner
-from avl_prompts.experiments.comparison import Entry, runs_of
+from avl_prompts.experiments.comparison import Plan
 from avl_prompts.experiments.display import result_table
-from avl_prompts.experiments.flags import settings_for
+from avl_prompts.experiments.planning import plan_comparison, plan_run
+from avl_prompts.experiments.request import Named, dotted
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.settings import RunSettings
+from avl_prompts.experiments.stored import refuse_users_comparison, write_comparison
+from avl_prompts.experiments.winners import Winner, winners_of
 from avl_prompts.reports import formats
 from avl_prompts.reports.grouping import group_runs
-from avl_prompts.text import terminal
+from avl_prompts.text import printable, terminal
+
+
+class Comparison(dict[Path, Results]):
+    """The results of the finished runs, by folder."""
+
+    winners: list[Winner]
+    """Of a sweep, the best combination of each method. Without a grid there are none."""
 
 
 class RunsFailed(ValueError):
     """Some runs of a comparison failed. `finished` has the others' results, by folder."""
 
-    def __init__(self, finished: dict[Path, Results], failed: dict[Path, str]) -> None:
+    def __init__(self, finished: Comparison, failed: dict[Path, str]) -> None:
         lines = "".join(f"\n  {path}: {error}" for path, error in failed.items())
         super().__init__(f"{len(failed)} of {len(failed) + len(finished)} runs failed{lines}")
         self.finished = finished
 
 
-def run(method: str | type, *, data: str | Path, out: str | Path, **options: Any) -> Results:
+def run(
+    method: str | type | None = None,
+    *,
+    data: str | Path | None = None,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    **options: Any,
+) -> Results:
     """Train one method through a stream, as `avl-prompts run` does.
 
     Args:
         method: A method's name, or a strategy's class.
+        config: A TOML file, or an earlier `run.json`. The other arguments override it.
         options: The command's flags, such as `epochs=2`. A group of flags is a dictionary, as in
             `prompts={"top_k": 1}`, and a plugin may be switched alone, as in `projection=True`.
     """
-    flags = _dotted({"data": str(data), "out": Path(out), **options})
-    return show_run(settings_for(find_method(method), flags))
+    return show_run(plan_run(method, _flags(data=data, out=out, **options), config))
 
 
 def compare(
-    methods: Iterable[Entry],
+    methods: Iterable[Named] = (),
     *,
-    data: str | Path,
-    out: str | Path,
-    seeds: Sequence[int] = (0,),
-    class_order_seeds: Sequence[int] = (),
+    data: str | Path | None = None,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    seeds: Sequence[int] | None = None,
+    class_order_seeds: Sequence[int] | None = None,
+    grid: Mapping[str, Any] | None = None,
     **options: Any,
-) -> dict[Path, Results]:
+) -> Comparison:
     """Run several methods and seeds, as `avl-prompts compare` does. Returns results by folder.
 
     Args:
         methods: Names or classes. One with options of its own is a pair, as in
-            `("ewc", {"lr": 3e-5})`.
+            `("ewc", {"lr": 3e-5})` or `("ewc", {"grid": {"lr": [1e-5, 1e-4]}})`.
+        seeds: One run of each method for each. By default, only the seed 0.
         class_order_seeds: Repeat every run in each of these class orders.
+        grid: A list of values for each option to tune, as in `{"lr": [0.01, 0.03]}`. Every
+            combination is run on validation images, and the result's `winners` has the best.
         options: As for `run`. Each goes to the methods that take it.
     """
     entries = [methods] if isinstance(methods, str | type) else methods
-    entries = [(e[0], _dotted(e[1])) if isinstance(e, tuple) else e for e in entries]
-    shared = _dotted({"data": str(data), "out": Path(out), **options})
-    return show_comparison(runs_of(entries, seeds, shared, class_order_seeds))
+    options |= {"seeds": seeds, "class_order_seeds": class_order_seeds, "grid": grid}
+    return show_comparison(plan_comparison(entries, _flags(data=data, out=out, **options), config))
 
 
 def show_run(settings: RunSettings) -> Results:
@@ -69,12 +92,20 @@ def show_run(settings: RunSettings) -> Results:
     return results
 
 
-def show_comparison(runs: Sequence[RunSettings]) -> dict[Path, Results]:
-    console = terminal()
-    finished, failed = runner.run_all(runs, console)
-    for protocol in group_runs(finished):
-        console.print(formats.terminal(protocol))
-    folder = shlex.quote(str(runs[0].out.parents[1]))
+def show_comparison(plan: Plan) -> Comparison:
+    console, out = terminal(), plan.out.expanduser()
+    refuse_users_comparison(out)
+    # A command whose runs are all refused does not replace the one that --resume goes on with.
+    record = cache(partial(write_comparison, out, plan.request))
+    results, failed = runner.run_all(plan, console, record)
+    finished = Comparison(results)
+    finished.winners = winners_of(plan, finished)
+    try:
+        for protocol in group_runs(finished):
+            console.print(formats.terminal(protocol))
+    finally:
+        _show_winners(finished.winners, console)
+    folder = shlex.quote(str(plan.out))
     console.print(f"Curves: tensorboard --logdir {folder}", soft_wrap=True)
     console.print(f"Tables and plots: avl-prompts report {folder}", soft_wrap=True)
     if failed:
@@ -82,11 +113,16 @@ def show_comparison(runs: Sequence[RunSettings]) -> dict[Path, Results]:
     return finished
 
 
-def _dotted(options: Mapping[str, Any]) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            flags |= {f"{name}.{key}": item for key, item in value.items()}
-        elif value is not None:
-            flags[f"{name}.enabled" if name in PLUGINS else name] = value
-    return flags
+def _show_winners(winners: Sequence[Winner], console: Console) -> None:
+    for winner in winners:
+        console.print(
+            f"Best of {winner.rivals + 1}: {printable(winner.label)}, with a final accuracy of "
+            f"{winner.final_accuracy:.2f} on validation images. To test it:",
+            style="bold",
+            soft_wrap=True,
+        )
+        console.print(f"  {printable(winner.command)}", soft_wrap=True)
+
+
+def _flags(device: Any = None, **options: Any) -> dict[str, Any]:
+    return dotted(options | {"device": None if device is None else str(device)})

@@ -2,47 +2,56 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import tyro
 from tyro.conf import Positional
 
-from avl_prompts.cli.help import with_method_flags
+from avl_prompts import __version__
+from avl_prompts.cli.help import help_of, without_none_defaults
 from avl_prompts.cli.model import COMMANDS
 from avl_prompts.cli.report import Report
-from avl_prompts.config.registry import find_method
 from avl_prompts.data.catalogue import check_source
-from avl_prompts.experiments.comparison import runs_of
-from avl_prompts.experiments.flags import settings_for
-from avl_prompts.experiments.parsing import split_dotted
-from avl_prompts.experiments.settings import RunSettings, Settings
+from avl_prompts.experiments.comparison import Plan
+from avl_prompts.experiments.parsing import TypedSettings, split_dotted, typed_flags
+from avl_prompts.experiments.planning import plan_comparison, plan_run
+from avl_prompts.experiments.settings import RunSettings
+
+_DESCRIPTION = """Prompt methods for continual learning.
+
+To begin: avl-prompts run best --data digits --preset small --out runs/first
+
+avl-prompts COMMAND --help shows a command's options, and avl-prompts --version the version."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Settings):
+class _Configured(TypedSettings):
+    config: Path | None = None
+    """A TOML file of options, or an earlier run.json to repeat. Flags override it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(_Configured):
     """Train one method through a stream of tasks, and evaluate it after each."""
 
-    method: Positional[str]
-    """A method's name, or your own strategy as FILE.py:CLASS or MODULE:CLASS."""
+    method: Positional[str] = ""
     seed: int = 0
-    """Seeds prompts, streams, batches and crops, and the split of a folder without test images."""
+    """Seeds the run, and the split of a folder without test images."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compare(Settings):
-    """Run several methods and seeds on one stream, each into OUT/METHOD/seedN.
+class Compare(_Configured):
+    """Run several methods and seeds on one stream, or tune their options over a grid.
 
-    Runs that have finished with the same settings are kept, even with --overwrite. An option goes
-    to the methods that take it.
+    Quote a method to give it options of its own. Finished runs are kept.
     """
 
-    methods: Positional[tuple[str, ...]]
-    """As for run. Quote one with options of its own, as in "ewc --lr 3e-5"."""
+    methods: Positional[tuple[str, ...]] = ()
     seeds: tuple[int, ...] = (0,)
     """One run of each method for each."""
     class_order_seeds: tuple[int, ...] = ()
-    """Repeat every run in each of these class orders, in OUT/METHOD/seedN-orderM. A report's row
-    is then the mean over them."""
+    """Repeat every run in each of these class orders."""
 
 
 class Command(Protocol):
@@ -51,30 +60,29 @@ class Command(Protocol):
     def execute(self) -> None: ...
 
 
-def parse(words: Sequence[str]) -> RunSettings | list[RunSettings] | Command:
-    """A list holds the runs of `compare`."""
-    commands: dict[str, Any] = {
-        "run": Run,
-        "compare": Compare,
-        "report": Report,
-        **COMMANDS,
-    }
-    dotted: dict[str, Any] = {}
-    if words and words[0] in ("run", "compare"):
-        words, dotted = split_dotted(words)
-        if {"-h", "--help"} & {*words}:
-            commands[words[0]] = with_method_flags(commands[words[0]], words)
-    description = "Prompt methods for continual learning."
+def parse(words: Sequence[str]) -> RunSettings | Plan | Command:
+    """A `Plan` is the list of the runs of `compare`."""
+    commands: dict[str, Any] = {"run": Run, "compare": Compare, "report": Report, **COMMANDS}
+    name, wants_help = "".join(words[:1]), bool({"-h", "--help"} & {*words})
+    trains = name in ("run", "compare")
+    if name == "--version" or (trains and wants_help):
+        print(help_of(commands[name], words[1:]) if trains else f"avl-prompts {__version__}")
+        raise SystemExit(0)
+    if wants_help and name in commands:
+        commands[name] = without_none_defaults(commands[name])
+    words, dotted = split_dotted(words) if trains else (words, {})
     parsed = tyro.extras.subcommand_cli_from_dict(
-        commands, prog="avl-prompts", description=description, args=words
+        commands, prog="avl-prompts", description=_DESCRIPTION, args=words
     )
     if not isinstance(parsed, Run | Compare):
         return parsed
-    flags = parsed.flags() | dotted
-    runs: RunSettings | list[RunSettings]
-    if isinstance(parsed, Compare):
-        runs = runs_of(parsed.methods, parsed.seeds, flags, parsed.class_order_seeds)
-    else:
-        runs = settings_for(find_method(parsed.method), flags | {"seed": parsed.seed})
-    check_source(parsed.data, parsed.test_list)
+    flags: dict[str, Any] = typed_flags(parsed, words) | dotted
+    config = flags.pop("config", None)
+    runs = (
+        plan_comparison(parsed.methods, flags, config)
+        if isinstance(parsed, Compare)
+        else plan_run(parsed.method, flags, config)
+    )
+    for run in runs if isinstance(runs, Plan) else [runs]:
+        check_source(run.data, run.test_list)
     return runs

@@ -54,6 +54,13 @@ class Method:
         """Where a user's method is defined, unless that was typed in."""
         return None if self.is_ours else _file_of(self.strategy)
 
+    @property
+    def defined_in(self) -> str | None:
+        """The name of the file or module of a user's method, which tells namesakes apart."""
+        if self.is_ours:
+            return None
+        return self.file.stem if self.file else self.strategy.__module__
+
     def plugins_with(self, flags: Mapping[str, Any]) -> list[str]:
         """Any flag of a plugin adds it, unless its `enabled` is False."""
         wanted = {*self.default_plugins, *(flag.partition(".")[0] for flag in flags)}

@@ -59,7 +59,7 @@ def load_folder(
     summary = [_counts(root, len(names), train, test)]
     summary += [_domain_counts(name, train, test) for name in domain_names]
     summary += [note for layout in layouts.values() for note in layout.notes]
-    summary += [_skips(skipped), _copies(train, test, facts)]
+    summary += [_skips(skipped), *([_copies(train, test, facts)] if test else [])]
     if depth is not None:
         summary.append(f"16-bit images are read as holding {depth}-bit values.")
     return ImageData(train, test, names, "\n".join(summary), pool, domain_names)
@@ -136,11 +136,13 @@ def _bit_depth(facts: dict[Path, Facts], given: int | None) -> int | None:
 
 
 def _counts(root: Path, classes: int, train: Images, test: Images) -> str:
-    return f"{root}: {classes} classes, {len(train)} training and {len(test)} test images."
+    tested = f" and {len(test)} test images." if test else " images. The test images are left out."
+    return f"{root}: {classes} classes, {len(train)} training{tested}"
 
 
 def _domain_counts(name: str, train: Images, test: Images) -> str:
-    return f"{name}: {train.domains.count(name)} training and {test.domains.count(name)} test."
+    tested = f" and {test.domains.count(name)} test" if test else ""
+    return f"{name}: {train.domains.count(name)} training{tested}."
 
 
 def _skips(skipped: set[Path]) -> str:

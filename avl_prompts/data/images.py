@@ -91,11 +91,16 @@ class Images(Dataset):
 
     def split(self, seed: int) -> tuple[Self, Self]:
         """Training and test images, with a random fifth of each class, at least one, as test."""
-        by_class = defaultdict(list)
+        classes = self.shuffled_groups(seed).values()
+        return self.partition({i for own in classes for i in own[: held_out(len(own))]})
+
+    def shuffled_groups(self, seed: int) -> dict[tuple[int, str], list[int]]:
+        """The indices of the images of each of `groups`, in a random order."""
+        groups, indices = self.groups(), defaultdict(list)
         generator = torch.Generator().manual_seed(seed)
         for index in torch.randperm(len(self), generator=generator).tolist():
-            by_class[self.targets[index]].append(index)
-        return self.partition({i for c in by_class.values() for i in c[: held_out(len(c))]})
+            indices[groups[index]].append(index)
+        return indices
 
     def partition(self, test: Collection[int]) -> tuple[Self, Self]:
         rest = [index for index in range(len(self)) if index not in test]
@@ -145,15 +150,33 @@ class ImageData:
         train, test = self.train.first_classes(count), self.test.first_classes(count)
         return replace(self, train=train, test=test, class_names=self.class_names[:count])
 
-    def validation(self, train_per_class: int) -> Self:
-        """For tuning: each class's first training images, with its others as the test set."""
-        rest = self.train.after_first_per_class(train_per_class)
-        if lacking := sorted(set(self.train.groups()) - set(rest.groups())):
-            raise ValueError(
-                f"{self.train.name_of(*lacking[0])} has no training image left for "
-                f"validation after its first {train_per_class}"
-            )
-        return replace(self, train=self.train.first_per_class(train_per_class), test=rest)
+    def validation(self, train_per_class: int | None = None, *, strict: bool = True) -> Self:
+        """For tuning: some of each class's training images take the place of the test set.
+
+        They are those after its first `train_per_class`, or without that a fixed random fifth, and
+        at least one. Unless `strict`, a class with none left over gives up a fifth as well.
+        """
+        held: set[int] = set()
+        groups = self.train.shuffled_groups(seed=0)
+        for group, own in sorted(groups.items()):
+            if train_per_class and len(own) > train_per_class:
+                held.update(sorted(own)[train_per_class:])
+            elif train_per_class and strict:
+                raise ValueError(
+                    f"{self.train.name_of(*group)} has no training image left for validation after "
+                    f"its first {train_per_class}. Without that limit, a fifth is held out."
+                )
+            elif len(own) > 1:
+                held.update(own[: held_out(len(own))])
+        train, test = self.train.partition(held)
+        labels, domains = set(test.targets), {"", *test.domains}
+        for label, domain in sorted(groups):  # A lone image is no harm if other domains have more.
+            if label not in labels or domain not in domains:
+                raise ValueError(
+                    f"{train.name_of(label, domain)} needs a second training image, to have one "
+                    "for validation"
+                )
+        return replace(self, train=train, test=test)
 
     def after(self, known: Sequence[str]) -> "ImageData":
         """Relabel for a model that knows the classes `known`: new ones get the next labels."""

@@ -33,6 +33,7 @@ def load_images(
     bit_depth: int | None = None,
     cache_mb: float = CACHE_MB,
     domains: bool | Sequence[str] = False,
+    with_test: bool = True,
     verbose: bool = True,
 ) -> ImageData:
     """Load a named dataset or a folder of class folders as uint8 images.
@@ -53,6 +54,7 @@ def load_images(
             as the images are in use. 0 decodes each file at every use.
         domains: Read a folder of domains, for `domain_benchmark`: True for all of them, or their
             names in the order to learn them. The counts per class then hold in each domain.
+        with_test: False leaves the test set empty and its images undecoded, for `validation`.
         verbose: Print what was found in a folder and what was left out, which is also `summary`.
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
@@ -65,6 +67,7 @@ def load_images(
         raise ValueError(f"domains must be True or a list of names, got {domains!r}")
     if domains and source in NAMES:
         raise ValueError(f"{source} has no domains. Pass a folder of DOMAIN/CLASS/ folders.")
+    test_per_class = test_per_class if with_test else 0
     if source not in NAMES:
         options: Any = {"max_side": max_side, "seed": seed, "split": split, "bit_depth": bit_depth}
         root = Path(source).expanduser()

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from avl_prompts.backbones.hardware import precision_of
-from avl_prompts.config.registry import PLUGINS, Method, imported
+from avl_prompts.config.registry import PLUGINS, imported
 from avl_prompts.data.images import ImageData
 from avl_prompts.experiments.settings import RunSettings, Settings
 from avl_prompts.training.base import Strategy
@@ -42,7 +42,7 @@ def describe(settings: RunSettings, data: ImageData, strategy: Strategy) -> dict
         record["bit_depth"] = data.train.bit_depth
         if getattr(backbone.vit, "corrected_activation", False):
             record["activation"] = "quick_gelu"
-    return record if method.is_ours else record | _own_method(method)
+    return record if method.is_ours else record | _own_method(settings)
 
 
 def _acting_options(strategy: Strategy) -> dict[str, Any]:
@@ -54,14 +54,15 @@ def _acting_options(strategy: Strategy) -> dict[str, Any]:
     return options
 
 
-def _own_method(method: Method) -> dict[str, Any]:
+def _own_method(settings: RunSettings) -> dict[str, Any]:
     """What a report must know of a method that it cannot import."""
-    file = method.file
+    method = settings.method
     return {
-        "defined_in": file.stem if file else method.strategy.__module__,
+        "defined_in": method.defined_in,
         "own_method": {
             "sha256": method.sha256,
             "defaults": method.defaults(),
             "absent": method.absent(),
+            "given": sorted(settings.flags()),  # Its constructor may fix the others.
         },
     }

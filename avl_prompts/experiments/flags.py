@@ -11,8 +11,13 @@ from avl_prompts.config.registry import METHODS, PLUGINS, Method
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.experiments.presets import with_presets
 from avl_prompts.experiments.settings import RunSettings, Settings
+from avl_prompts.experiments.values import checked, flag_words
 
-_GENERAL = ["seed", *(field.name for field in fields(Settings))]
+GENERAL: dict[str, Any] = {"seed": int} | {field.name: field.type for field in fields(Settings)}
+"""The type of each flag that has no group."""
+GRID = "grid."
+"""Before a flag, it makes the flag's value a list of values to try."""
+_DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
 
 class Words(tuple[str, ...]):
@@ -21,14 +26,23 @@ class Words(tuple[str, ...]):
 
 def settings_for(method: Method, flags: Mapping[str, Any]) -> RunSettings:
     """`flags` are by dotted name, such as "lr" and "prompts.top_k"."""
+    flags = without_defaults(flags)
     for flag in flags:
         if reason := why_refused(method, flag):
             raise ValueError(reason)
-    values = {flag: _parsed(method, flag, value) for flag, value in flags.items()}
+    for flag in ("data", "out"):
+        if flag not in flags:
+            raise ValueError(f"{as_typed(flag)} is required")
+    values = {flag: parsed(method, flag, value) for flag, value in flags.items()}
     general = {flag: values.pop(flag) for flag in flags if "." not in flag}
     settings = RunSettings(method=method, options=values, **general)
     _check(settings, with_presets(settings))
     return settings
+
+
+def without_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A general flag at its default asks nothing of a method, even of one that lacks it."""
+    return {k: v for k, v in flags.items() if v is not _DEFAULTS.get(k, ...)}
 
 
 def why_refused(method: Method, flag: str) -> str | None:
@@ -38,21 +52,26 @@ def why_refused(method: Method, flag: str) -> str | None:
     refusal = f"The method {method.name} does not take {as_typed(flag)}."
     if takers := [name for name, other in METHODS.items() if _takes(other, flag)]:
         return f"{refusal} It is for {', '.join(takers)}."
-    return refusal + nearest(as_typed(flag), [*map(as_typed, [*_GENERAL, *method.specs()])])
+    return refusal + nearest(as_typed(flag), [*map(as_typed, [*GENERAL, *method.specs()])])
 
 
 def _takes(method: Method, flag: str) -> bool:
     if flag in ("analyses", "consolidate_every"):
         return not method.is_baseline
-    return flag in method.specs() or (flag in _GENERAL and flag not in PromptOptions.flags())
+    return flag in method.specs() or (flag in GENERAL and flag not in PromptOptions.flags())
 
 
-def _parsed(method: Method, flag: str, value: Any) -> Any:
+def type_of(method: Method, flag: str) -> Any:
+    return GENERAL[flag] if flag in GENERAL else method.specs()[flag].type
+
+
+def parsed(method: Method, flag: str, value: Any) -> Any:
+    """The value in the type that the method gives the flag."""
     if not isinstance(value, Words):
-        return value
-    kind = Annotated[method.specs()[flag].type, tyro.conf.arg(name=as_typed(flag)[2:])]  # type: ignore[valid-type]
+        return checked(flag, value, type_of(method, flag))
+    kind = Annotated[type_of(method, flag), tyro.conf.arg(name=as_typed(flag)[2:])]  # type: ignore[valid-type]
     holder, config = make_dataclass("Flag", [("value", kind)]), [tyro.conf.FlagConversionOff]
-    return tyro.cli(holder, prog=method.name, args=[as_typed(flag), *value], config=config).value
+    return tyro.cli(holder, prog=method.name, args=flag_words(flag, value), config=config).value
 
 
 def _check(given: RunSettings, settings: RunSettings) -> None:

@@ -8,16 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from avl_prompts.experiments.results import (
-    INCIDENTAL,
-    Results,
-    file_has_changed,
-    meanings,
-    with_absent,
-    write_json,
-)
+from avl_prompts.experiments.results import Results, file_has_changed, write_json
+from avl_prompts.experiments.stored import REPLACEMENT, changes_since
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
-from avl_prompts.storage.differences import differences
 from avl_prompts.storage.ownership import EVENTS_SUFFIX, LOCK, check_not_the_users, is_ours
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
@@ -60,10 +53,7 @@ class RunFiles:
     def changes(self, settings: Mapping[str, Any]) -> str:
         """How `settings` differ from this run's."""
         own = self.settings()
-        if own is None:
-            return "they were not recorded"
-        defaults, absent = meanings(settings)
-        return differences(with_absent(own, defaults | absent), settings, INCIDENTAL)
+        return "they were not recorded" if own is None else changes_since(own, settings)
 
     def start(self, settings: Mapping[str, Any]) -> None:
         self.clear()
@@ -94,7 +84,7 @@ class OutputFolder:
 
     def __init__(self, path: Path) -> None:
         self.main = RunFiles(path)
-        self.replacement = RunFiles(path / ".replacement")
+        self.replacement = RunFiles(path / REPLACEMENT)
 
     def refuse_users_files(self) -> None:
         for path in (self.main.description, self.main.results, self.main.checkpoint / MANIFEST):

@@ -1,8 +1,8 @@
 """Read words as they are typed on the command line. Light to import."""
 
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,26 @@ from avl_prompts.experiments.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class _EntrySettings(Settings):
+class TypedSettings(Settings):
+    """No flag is required, since a file may give it."""
+
     data: str = ""
     out: Path = Path()
-    seed: int | None = None
 
 
-def split_dotted(words: Sequence[str]) -> tuple[list[str], dict[str, Words]]:
+@dataclass(frozen=True, kw_only=True)
+class _EntrySettings(TypedSettings):
+    seed: int = 0
+
+
+def split_dotted(words: Sequence[str], start: str = "--") -> tuple[list[str], dict[str, Words]]:
     """Take out flags such as `--prompts.layers 0 1`, which only a method can give a type."""
     others: list[str] = []
     dotted: dict[str, list[str]] = {}
     values = None
     for word in words:
         name, has_value, value = word.partition("=")
-        if name.startswith("--") and "." in name:
+        if name.startswith(start) and "." in name:
             values = dotted[name[2:].replace("-", "_")] = [value] if has_value else []
         elif values is None or word.startswith(("--", "-h")) or (values and is_entry(word)):
             values = None
@@ -35,6 +41,13 @@ def split_dotted(words: Sequence[str]) -> tuple[list[str], dict[str, Words]]:
         else:
             values.append(word)
     return others, {flag: Words(values) for flag, values in dotted.items()}
+
+
+def typed_flags(parsed: Any, words: Sequence[str]) -> dict[str, Any]:
+    """The fields of `parsed` that `words` name, even where they give the default."""
+    names = [word[2:].partition("=")[0] for word in words if word.startswith("--")]
+    flags = [name.replace("-", "_").removeprefix("no_") for name in names]
+    return {flag: getattr(parsed, flag) for flag in flags if flag in vars(parsed)}
 
 
 def is_entry(word: str) -> bool:
@@ -47,12 +60,9 @@ def split_entry(entry: str) -> tuple[str, list[str]]:
     return method.strip(), shlex.split(f"--{own[0]}") if own else []
 
 
-def entry_flags(method: str, words: Sequence[str], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags in an entry's own words, where they differ from the comparison's `shared`."""
+def entry_flags(method: str, words: Sequence[str]) -> dict[str, Any]:
+    """The flags in an entry's own words."""
     general, dotted = split_dotted(words)
     if not general:
         return dict(dotted)
-    default = _EntrySettings(**{k: v for k, v in shared.items() if "." not in k})
-    parsed = tyro.cli(_EntrySettings, prog=method, args=general, default=default)
-    own = {field.name: getattr(parsed, field.name) for field in fields(parsed)}
-    return {name: value for name, value in own.items() if value != getattr(default, name)} | dotted
+    return typed_flags(tyro.cli(_EntrySettings, prog=method, args=general), general) | dotted

@@ -92,9 +92,16 @@ def _load_data(settings: RunSettings, max_side: int) -> ImageData:
         bit_depth=settings.bit_depth or (16 if first_release else None),
         cache_mb=settings.cache_mb,
         domains=settings.domains or settings.stream.has_domains,
+        # The first release let one test image of each class decide the images' size too.
+        with_test=first_release or not settings.validation,
         verbose=False,
     ).first_classes(settings.first_classes)
-    return data.validation(train) if settings.validation and train else data
+    if not settings.validation:
+        return data
+    # A preset's count was not chosen for these images, which may be fewer.
+    data = data.validation(train, strict=settings.preset != "small").first_per_class(None, test)
+    counted = f"Validation: {len(data.train)} images are trained on, and {len(data.test)} held out."
+    return replace(data, summary=f"{data.summary}\n{counted}".strip())
 
 
 def _build_strategy(

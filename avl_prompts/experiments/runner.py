@@ -2,11 +2,12 @@
 
 import gc
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -24,14 +25,21 @@ from avl_prompts.experiments.preparing import Prepared, prepare
 from avl_prompts.experiments.recording import Record, results_of, train_through
 from avl_prompts.experiments.results import Results, file_has_changed
 from avl_prompts.experiments.settings import RunSettings
+from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.files import sole_writer
 from avl_prompts.text import printable
 
 
-def run(settings: RunSettings, console: Console, keep_finished: bool = False) -> Results:
+def run(
+    settings: RunSettings,
+    console: Console,
+    keep_finished: bool = False,
+    on_accepted: Callable[[], None] = lambda: None,
+) -> Results:
     """Train and evaluate, and write the results. Bad input fails before anything is written.
 
     With `keep_finished`, a finished run with the same settings stands for this one.
+    `on_accepted` is called once the data, the strategy and the folder have been found in order.
     """
     folder = OutputFolder(settings.out.expanduser())
     check_source(settings.data, settings.test_list)
@@ -46,11 +54,14 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
     prepared = (goes_on and _as_begun(settings, folder)) or prepare(settings)
     if prepared.data.summary:
         console.print(*map(printable, prepared.data.summary.splitlines()), sep="\n", soft_wrap=True)
+    if settings.repeats:
+        _say_what_differs(settings.repeats, prepared, console)
     with ExitStack() as lock:
         on_main(lambda: lock.enter_context(sole_writer(folder.main.path)))
         choices = {"resume": settings.resume, "overwrite": settings.overwrite}
         claim = partial(folder.claim, prepared.resolved, keep_finished=keep_finished, **choices)
         files, is_earlier = on_main(claim)
+        on_main(on_accepted)
         if is_earlier and file_has_changed(on_main(files.settings), prepared.resolved):
             console.print(
                 f"{settings.method.file} has changed since this run began. To run it again from "
@@ -75,14 +86,16 @@ def run(settings: RunSettings, console: Console, keep_finished: bool = False) ->
 
 
 def run_all(
-    runs: Sequence[RunSettings], console: Console
+    runs: Sequence[RunSettings], console: Console, on_accepted: Callable[[], None] = lambda: None
 ) -> tuple[dict[Path, Results], dict[Path, str]]:
     """The results and the errors, by output folder. A run that fails does not stop the others."""
     finished, failed = {}, {}
     for number, settings in enumerate(runs, start=1):
-        console.rule(f"Run {number} of {len(runs)}: {settings.method.name}, seed {settings.seed}")
+        console.rule()
+        label = printable(settings.label or settings.method.name)
+        console.print(f"Run {number} of {len(runs)}: {label}", style="bold", soft_wrap=True)
         try:
-            finished[settings.out] = run(settings, console, keep_finished=True)
+            finished[settings.out] = run(settings, console, True, on_accepted)
         except Exception as error:
             if distributed.world_size() > 1 and not isinstance(error, FloatingPointError):
                 raise  # The processes may no longer be in step.
@@ -92,6 +105,16 @@ def run_all(
             console.print(f"Failed. {failed[settings.out]}", soft_wrap=True)
         gc.collect()  # A strategy holds cycles, and with them a backbone's worth of memory.
     return finished, failed
+
+
+def _say_what_differs(stored: Mapping[str, Any], prepared: Prepared, console: Console) -> None:
+    changes = [changes_since(stored, prepared.resolved)]
+    if file_has_changed(stored, prepared.resolved):
+        changes.append("the method's file has changed")
+    said = "; ".join(filter(None, changes))
+    same = "This run has the settings and the images of the stored one."
+    differs = f"This run differs from the stored one: {printable(said)}."
+    console.print(differs if said else same, soft_wrap=True)
 
 
 def _as_begun(settings: RunSettings, folder: OutputFolder) -> Prepared | None:

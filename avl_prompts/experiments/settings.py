@@ -22,93 +22,84 @@ class Settings:
     data: str
     """digits, cifar100, imagenet-r, tiny-imagenet, cub200, or a folder of class folders."""
     out: Path
-    """The folder for the results, the checkpoint and the TensorBoard events."""
+    """The folder for the results."""
     preset: Literal["paper", "paper-dino", "paper-sam", "small"] | None = None
-    """Fills unset options. paper: the papers' backbone, test crop and form of projection, also
-    with their DINO or SAM backbone. small: a subset and a ViT-Tiny, for a CPU."""
+    """Fills unset options. paper: the papers' settings, also with their DINO or SAM backbone.
+    small: a subset and a ViT-Tiny, for a CPU."""
     scenario: Literal["class", "task", "domain", "online", "task-free"] = "class"
-    """class: class-incremental. task: test images come with their task. domain: each task is a
-    domain of the same classes, from a folder of DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/. online: one
-    pass over the tasks, with no boundaries given. task-free: classes fade in and out on a Gaussian
-    schedule."""
+    """task: test images come with their task. domain: each task is a domain. online: one pass, with
+    no boundaries. task-free: classes fade in and out."""
     tasks: int | None = None
-    """The number of tasks. Unset: 10, for cub200 5, or fewer, so that every task has at least two
-    classes. A large first task counts as one, and by default has up to 10 more after it. In a
-    task-free run, the number of evaluations, and of groups of classes in each."""
+    """The number of tasks, or task-free of evaluations. Unset: 10, for cub200 5, or fewer so that
+    each has two classes."""
     first_task_classes: int | None = None
-    """The number of classes in the first task. The other tasks share the rest."""
+    """The number of classes in the first task."""
     shots: int | None = None
-    """In the tasks after the first, use only the first so many training images of each class."""
+    """Training images per class after the first task."""
     domains: tuple[str, ...] | None = None
-    """The domains to learn, in this order. Unset: all, sorted by name."""
+    """The domains to learn, in order. Unset: all."""
     class_order: ClassOrder | None = None
-    """numpy: shuffle the classes as most papers do, with NumPy's legacy generator and the seed
-    1993, unless --class-order-seed gives another. Unset: Python's generator, if there is a seed."""
+    """Shuffle the classes as most papers do (seed 1993)."""
     class_order_seed: int | None = None
-    """Shuffle the classes, or the domains, with this seed. Unset: label order."""
+    """Shuffle the classes or domains with this seed."""
     first_classes: int | None = None
     """Use only the first so many classes."""
     train_per_class: int | None = None
-    """Use only the first so many training images of each class."""
+    """Use only so many training images of each class."""
     test_per_class: int | None = None
-    """Use only the first so many test images of each class."""
+    """Use only so many test images of each class."""
     validation: bool = False
-    """For tuning: test on the training images that --train-per-class leaves out."""
+    """Evaluate on a fifth of the training images, or on those after --train-per-class."""
     split: Literal["stable", "exact"] | None = None
-    """For a folder without test images. Unset: stable, which keeps each image on its side when
-    other files come or go. exact tests exactly a fifth of each class."""
+    """How a folder without test images is divided."""
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
-    """The real depth of a folder's 16-bit files. Unset: the least that holds their values."""
+    """The real depth of a folder's 16-bit files."""
     test_list: Path | None = None
-    """imagenet-r: a file that lists the test images, one CLASS/FILE on each line."""
+    """imagenet-r: a file that lists the test images."""
     backbone: str | None = None
-    """A pretrained timm ViT, or open_clip's ARCHITECTURE/WEIGHTS for the CLIP methods.
-    Add @FILE to take the weights from a file, or name a folder as local-dir:PATH.
-    Unset: ViT-B/16, with ImageNet-21k or OpenAI's weights."""
+    """A timm ViT, or for CLIP ARCHITECTURE/WEIGHTS. Also NAME@FILE or local-dir:PATH."""
     image_size: int | None = None
-    """The side that images are resized to. Unset: the backbone's own."""
+    """The side of the images. Unset: the backbone's own."""
     epochs: float | None = None
-    """Epochs per task, or a task-free stream's length in training sets. Unset: the paper's."""
+    """Epochs per task, or a task-free stream's length."""
     batch_size: int | None = None
-    """Images per training step. Unset: the paper's."""
+    """Images per step."""
     lr: float | None = None
-    """The learning rate. Unset: the strategy's."""
+    """The learning rate."""
     min_crop_area: float | None = None
-    """The smallest share of an image that a training crop covers. Unset: 0.05, for CLIP 0.5,
-    and for digits 0.8."""
+    """A training crop's least area."""
     flip: bool | None = None
-    """Flip training images at random. Unset: True, but False for best and for digits."""
+    """Flip training images."""
     test_crop: float | None = None
-    """The central fraction of each side that test images keep. Unset: 1. The papers use 0.875."""
+    """The share of each side that test images keep."""
     keep_patches: float | None = None
-    """Train on this random share of each image's patches, which is faster. Unset: all."""
+    """The share of patches to train on."""
     consolidate_every: int | None = None
-    """Online and task-free: the updates between a plugin's consolidations. Unset: the plugin's."""
+    """Online and task-free: updates per plugin stage."""
     recent_batches: int | None = None
-    """Online and task-free: the loss covers so many minibatches' classes. Unset: the strategy's."""
+    """Online and task-free: the minibatches whose classes are in the loss."""
     final_only: bool = False
-    """Evaluate only at the end. That saves time, and leaves forgetting and drift unknown."""
+    """Evaluate only at the end, without forgetting."""
     analyses: bool = False
-    """Write figures of the feature space and of prompt selection to TensorBoard."""
+    """Write figures of the features to TensorBoard."""
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
+    """cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
-    """The format of the frozen weights. auto is bf16 where the hardware has it, and otherwise fp32.
-    fp16 is for GPUs without bf16."""
+    """The format of the frozen weights."""
     compile: bool = False
-    """Compile the frozen backbone, and on CUDA run it as CUDA graphs."""
+    """Compile the frozen backbone."""
     workers: int = 0
-    """Processes that load images. Worth raising for a folder of large images on a GPU."""
+    """Processes that load images."""
     cache_mb: int = CACHE_MB
-    """The disk space for a folder's decoded images, in a temporary file. 0 turns this off."""
+    """Disk space for decoded images."""
     download_dir: Path | None = None
-    """Where a named dataset is kept, or found. Unset: with Avalanche's datasets."""
+    """Where a named dataset is kept, or found."""
     save_every: int = 500
-    """Task-free: the updates between checkpoints. Other runs save after each task."""
+    """Task-free: updates per checkpoint."""
     resume: bool = False
-    """Go on from the last checkpoint of a run with the same settings, if there is one."""
+    """Go on with what is in --out. It needs no other flag."""
     overwrite: bool = False
-    """Replace an earlier run in the output folder once this one has finished."""
+    """Replace an earlier run once this one has finished."""
 
     def __post_init__(self) -> None:
         check_counts(
@@ -154,6 +145,10 @@ class RunSettings(Settings):
     """Which release's defaults fill the unset options. A resumed run keeps its own."""
     repeats_orders: bool = False
     """Whether it is one of several that differ in their class order, and share a report's row."""
+    repeats: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The recorded settings of the stored run that it is made from."""
+    label: str = field(default="", compare=False)
+    """What sets it apart from the other runs of a comparison."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,8 +158,6 @@ class RunSettings(Settings):
             raise ValueError(f"epochs must be a whole number of at least 1, got {self.epochs}")
         if self.stream.single_pass and self.epochs not in (None, 1):
             raise ValueError(f"--scenario {self.scenario} is a single pass: leave out --epochs")
-        if self.validation and self.train_per_class is None and self.preset != "small":
-            raise ValueError("--validation needs --train-per-class, to leave images out")
 
     @property
     def plugins(self) -> list[str]:

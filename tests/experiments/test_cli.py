@@ -246,8 +246,15 @@ def test_one_evaluation_at_the_end_gives_the_same_accuracy(run):
 
 
 def test_parsing_the_arguments_does_not_load_torch():
-    code = "import sys, avl_prompts.cli; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+    code = """
+import contextlib, sys
+from avl_prompts.cli import main
+for words in ("compare l2p clip -h", "run --resume --out none", "compare l2p --grid.l 1 --out o"):
+    with contextlib.suppress(SystemExit):
+        main(words.split())
+print("torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1] == "False"
 
 
 @pytest.mark.parametrize("method", ["l2p", "dualprompt", "clip"])

@@ -1,0 +1,174 @@
+"""Read a stored run or comparison as a request, to repeat it or to go on with it. Light to import.
+
+A stored file never has a module imported: it can only choose among the installed methods and those
+that the user has named.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from avl_prompts.config.options import as_typed
+from avl_prompts.config.registry import METHODS, Method, method_names
+from avl_prompts.experiments.flags import GENERAL, Words, why_refused, without_defaults
+from avl_prompts.experiments.request import Entry, Request, dotted, option_of, read_entry
+from avl_prompts.experiments.results import INCIDENTAL, Results, meanings, with_absent, write_json
+from avl_prompts.experiments.scenarios import SCENARIOS
+from avl_prompts.experiments.settings import DEFAULTS_VERSION
+from avl_prompts.storage.differences import differences
+from avl_prompts.storage.upgrades import upgraded_run_settings
+
+REPLACEMENT = ".replacement"
+"""Within a run's folder, that of a run which will replace it."""
+COMPARISON = "comparison.json"
+_MARK, _FORMAT = "avl_prompts_comparison", 1
+_OF_ONE_COMMAND = ("out", "resume", "overwrite")
+
+
+def find_stored(out: Path, command: str) -> Path:
+    """The file that says what `--resume` goes on with."""
+    names = {
+        "run": [f"{REPLACEMENT}/run.json", "run.json", "results.json"],
+        "compare": [COMPARISON],
+    }
+    found = {c: [out / name for name in names[c] if (out / name).is_file()] for c in names}
+    if found.get(command):
+        return found[command][0]
+    for other in filter(found.get, names):
+        raise ValueError(f"{out} is the folder of {other}. Use avl-prompts {other} --resume.")
+    raise ValueError(
+        f"{out} has no {COMPARISON if command == 'compare' else 'run.json'} that says what "
+        "to resume. Check --out, or give the whole command, with its method and its --data."
+    )
+
+
+def read_stored(path: Path, given: Request) -> Request:
+    """From run.json, results.json or comparison.json. `given` is what the user asks beside it."""
+    try:
+        content = json.loads(path.read_bytes())
+        if _MARK in content:
+            request = _comparison(content, given)
+        elif "settings" in content:
+            request = _run(Results.read(path).settings, given)
+        else:
+            request = _run(upgraded_run_settings(content), given)
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or not a run's or a comparison's ({error})"
+        ) from error
+    for entry in given.entries:
+        if entry.flags or entry.method not in [own.method for own in request.entries]:
+            held = ", ".join(dict.fromkeys(own.method.name for own in request.entries))
+            raise ValueError(f"{path} is for {held}. Name no other method, and none with options.")
+    return request
+
+
+def write_comparison(out: Path, request: Request) -> None:
+    methods = [
+        {"name": e.method.name, "defined_in": e.method.defined_in, "words": e.words}
+        | {"flags": _encoded(e.flags)}
+        for e in request.entries
+    ]
+    version = request.inherited.get("defaults_version", DEFAULTS_VERSION)
+    content = {"methods": methods, "flags": _encoded(request.flags), "defaults_version": version}
+    write_json(out / COMPARISON, {_MARK: _FORMAT, **content})
+
+
+def refuse_users_comparison(out: Path) -> None:
+    if (path := out / COMPARISON).exists() and _MARK.encode() not in path.read_bytes()[:64]:
+        raise FileExistsError(
+            f"{path} was not written by avl-prompts, and would be replaced. Choose another --out, "
+            "or move it."
+        )
+
+
+def changes_since(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """How two runs' recorded settings differ in what they compute."""
+    defaults, absent = meanings(now)
+    return differences(with_absent(earlier, defaults | absent), now, INCIDENTAL)
+
+
+def _comparison(content: dict[str, Any], given: Request) -> Request:
+    if content[_MARK] > _FORMAT or content["defaults_version"] > DEFAULTS_VERSION:
+        raise ValueError("This comparison needs a newer release")
+    entries = []
+    for stored in content["methods"]:
+        known = _known(stored["name"], stored["defined_in"], given)
+        entries.append(Entry(known.method, known.named, _decoded(stored["flags"]), stored["words"]))
+    inherited = {"defaults_version": content["defaults_version"]}
+    return Request(entries, _decoded(content["flags"]), inherited)
+
+
+def _run(record: dict[str, Any], given: Request) -> Request:
+    known = _known(record["method"], record.get("defined_in"), given)
+    if record["defaults_version"] > DEFAULTS_VERSION:
+        raise ValueError("This run needs a newer release")
+    flags, asked = _recorded_flags(record, known.method), set(map(option_of, given.flags))
+    for flag in ("preset", "clip.preset"):
+        value = flags.get(flag)
+        if flag in asked and given.flags.get(flag) not in (value, Words([str(value)])):
+            raise ValueError(f"A stored run leaves no option unset for {as_typed(flag)} to fill")
+    stream = SCENARIOS.get(given.flags.get("scenario", "")) or SCENARIOS[record["scenario"]]
+    if stream.has_boundaries or "consolidate_every" in asked:
+        flags = {k: v for k, v in flags.items() if not k.endswith("consolidate_every")}
+    if stream.has_boundaries:
+        flags.pop("recent_batches", None)
+    if flags.get("device") in ("cuda", "cuda:0"):  # Under torchrun, each process has its own.
+        del flags["device"]
+    general = without_defaults({flag: flags.pop(flag) for flag in GENERAL if flag in flags})
+    general["seeds"] = [general.pop("seed")]
+    inherited = {
+        name: record[name] for name in ("defaults_version", "repeats_orders") if name in record
+    }
+    return Request(
+        [Entry(known.method, known.named, flags)], general, inherited | {"repeats": record}
+    )
+
+
+def _recorded_flags(record: dict[str, Any], method: Method) -> dict[str, Any]:
+    """Every flag as the run resolved it, so that no default of today comes into play."""
+    settings = with_absent(record, method.absent())
+    flags = dotted({name: value for name, value in settings.items() if name != "own_method"})
+    flags |= {f"{p}.enabled": False for p in method.default_plugins if not record.get(p)}
+    if own := record.get("own_method"):
+        then, now = own["defaults"], method.defaults()
+        left_to_it = {flag for flag in now if flag in then and then[flag] == now[flag]}
+        left_to_it -= {*own.get("given", left_to_it), "precision", "device"}
+        flags = {flag: value for flag, value in flags.items() if flag not in left_to_it}
+    flags.pop("consolidate_every", None)  # Each plugin's own is recorded.
+    return {
+        k: v for k, v in flags.items() if k not in _OF_ONE_COMMAND and not why_refused(method, k)
+    }
+
+
+def _known(name: str, defined_in: str | None, given: Request) -> Entry:
+    for entry in given.entries:
+        if (entry.method.name, entry.method.defined_in) == (name, defined_in):
+            return entry
+    if name in method_names() and (name in METHODS) == (defined_in is None):
+        return read_entry(name)
+    place = f" from {defined_in!r}" if defined_in else ""
+    raise ValueError(
+        f"The stored method {name!r}{place} is not installed, and a stored file never has code "
+        "imported. Name the method in the command, as FILE.py:CLASS or MODULE:CLASS."
+    )
+
+
+def _encoded(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {flag: _plain(value) for flag, value in flags.items() if flag not in _OF_ONE_COMMAND}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Words):
+        return {"typed": value}
+    if isinstance(value, Real) and not isinstance(value, bool):  # NumPy's too.
+        return int(value) if isinstance(value, Integral) else float(value)
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    return [_plain(item) for item in value] if is_list else value
+
+
+def _decoded(flags: Mapping[str, Any]) -> dict[str, Any]:
+    typed = {k: Words(v["typed"]) for k, v in flags.items() if isinstance(v, dict)}
+    return {k: v for k, v in {**flags, **typed}.items() if k not in _OF_ONE_COMMAND}
