@@ -108,7 +108,7 @@ def _run(record: dict[str, Any], given: Request) -> Request:
     flags, asked = _recorded_flags(record, known.method), set(map(option_of, given.flags))
     for flag in ("preset", "clip.preset"):
         value = flags.get(flag)
-        if flag in asked and given.flags.get(flag) not in (value, Words([str(value)])):
+        if flag in asked and given.flags.get(flag, ...) not in (value, Words([str(value)])):
             raise ValueError(f"A stored run leaves no option unset for {as_typed(flag)} to fill")
     stream = SCENARIOS.get(given.flags.get("scenario", "")) or SCENARIOS[record["scenario"]]
     if stream.has_boundaries or "consolidate_every" in asked:
