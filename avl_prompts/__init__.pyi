@@ -16,7 +16,9 @@ from .data.sources import load_images as load_images
 from .data.streams import domain_benchmark as domain_benchmark
 from .data.streams import split_benchmark as split_benchmark
 from .data.transform import TimmTransform as TimmTransform
+from .deploy.exporting import export as export
 from .deploy.loading import load_model as load_model
+from .deploy.teaching import teach as teach
 from .evaluation.accuracy import PaperMetrics as PaperMetrics
 from .evaluation.evaluator import make_evaluator as make_evaluator
 from .models.blocks import LowRankChanges as LowRankChanges

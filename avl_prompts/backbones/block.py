@@ -152,5 +152,5 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _prepend(prefix: Tensor, tokens: Tensor) -> Tensor:
     """Join along tokens, in the (batch, tokens, heads, head_dim) order of fused attention."""
-    prefix = prefix.to(tokens.dtype).transpose(-3, -2).expand(len(tokens), -1, -1, -1)
+    prefix = prefix.to(tokens.dtype).transpose(-3, -2).expand(tokens.shape[0], -1, -1, -1)
     return torch.cat([prefix, tokens], dim=1)

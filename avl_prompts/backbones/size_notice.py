@@ -10,6 +10,10 @@ _USUAL_SIDE = 224
 _NOTABLE_COST = 2
 
 
+class SlowSizeWarning(UserWarning):
+    pass
+
+
 def warn_if_slow(vit: Any, image_size: int | None) -> None:
     """Silent if the user chose an `image_size`, which may be the backbone's own."""
     height, width = vit.patch_embed.img_size
@@ -22,6 +26,7 @@ def warn_if_slow(vit: Any, image_size: int | None) -> None:
             f"The backbone's own image size, {height} x {width} pixels, takes about {cost:.1f} "
             f"times the computation of {side} x {side}. Pass image_size={side} "
             f"(--image-size {side}) for a faster run{keep if height == width else ''}.",
+            SlowSizeWarning,
             stacklevel=2,
         )
 

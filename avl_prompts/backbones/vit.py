@@ -18,7 +18,7 @@ from avl_prompts.backbones.patch_dropout import draw_rows, take_rows
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.backbones.rotary import Rotary, of_layer, take_with_places
 from avl_prompts.backbones.size_notice import warn_if_slow
-from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts
+from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts, run_stack
 from avl_prompts.backbones.weights import use_activation
 from avl_prompts.checks import check_choice
 from avl_prompts.config.training import DEFAULT_BACKBONE
@@ -175,7 +175,8 @@ class FrozenViT(Frozen):
 
     def _join(self, tokens: Tensor, prompts: Tensor | None) -> Tensor:
         if prompts is not None:
-            tokens = torch.cat([prompts.to(tokens.dtype).expand(len(tokens), -1, -1), tokens], 1)
+            prompts = prompts.to(tokens.dtype).expand(tokens.shape[0], -1, -1)
+            tokens = torch.cat([prompts, tokens], dim=1)
         return self.vit.norm_pre(tokens)
 
     def _pooled_rows(self, prompts: Tensor | None) -> slice:
@@ -193,7 +194,10 @@ class FrozenViT(Frozen):
             for site in edit.low_rank:
                 check_choice("a site", site, get_args(Site))
         x = self._join(tokens, prompts)
-        run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
+        if torch.compiler.is_exporting():  # The batch size is not known.
+            run = run_stack
+        else:
+            run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
         return run(self.vit, x, dict(edits), rows, self._rope(tokens, prompts))
 
     @torch.no_grad()

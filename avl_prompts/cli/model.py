@@ -9,27 +9,35 @@ from typing import Any
 
 from tyro.conf import Positional
 
+from avl_prompts.checks import check_counts
 from avl_prompts.text import as_csv_path, as_csv_text, printable
 
 
-@dataclass(frozen=True)
-class Predict:
-    """Label images with a trained model, and print them as CSV."""
-
+@dataclass(frozen=True, kw_only=True)
+class _OnModel:
     folder: Positional[Path]
-    """The folder of a run, or of strategy.save."""
-    images: Positional[tuple[Path, ...]]
-    """Image files, or folders to search for them."""
+    """The folder of a run, of teach or of strategy.save."""
     method: str | None = None
     """Your own strategy as FILE.py:CLASS or MODULE:CLASS, if the model is that method's."""
     backbone: str | None = None
     """The backbone's name, if it has moved. Unset: the one that the checkpoint names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(_OnModel):
+    """Label images with a trained model, and print them with their probabilities as CSV."""
+
+    images: Positional[tuple[Path, ...]]
+    """Image files, or folders to search for them."""
+    top_k: int = 1
+    """How many classes to print for each image, one on a row and the most probable first."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
 
     def __post_init__(self) -> None:
         if not self.images:
             raise ValueError("predict needs at least one image or folder of images")
+        check_counts(top_k=self.top_k)
 
     def execute(self) -> None:
         from avl_prompts.data.files import FileFinder
@@ -42,8 +50,7 @@ class Predict:
             print(
                 f"Skipped {len(finder.skipped)} other file(s), such as {example}", file=sys.stderr
             )
-        if isinstance(sys.stdout, io.TextIOWrapper):  # A name keeps its bytes, whatever the locale.
-            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        _print_in_utf8()
         model = loading.load_model(
             self.folder,
             method=self.method,
@@ -51,14 +58,63 @@ class Predict:
             device=self.device,
         )
         writer, unreadable = csv.writer(sys.stdout, lineterminator="\n"), []
-        writer.writerow(["image", "class"])
-        for path, answer in prediction.predict(model, files):
-            if isinstance(answer, str):
-                writer.writerow([as_csv_path(path), as_csv_text(answer)])
-            else:
+        writer.writerow(["image", "class", "probability"])
+        for path, answer in prediction.predict(model, files, self.top_k):
+            if isinstance(answer, ValueError):
                 unreadable.append(str(answer))
+                continue
+            for name, probability in answer:
+                writer.writerow([as_csv_path(path), as_csv_text(name), f"{probability:.4f}"])
         if unreadable:
             raise ValueError("\n".join(unreadable))
 
 
-COMMANDS: dict[str, Any] = {"predict": Predict}
+@dataclass(frozen=True, kw_only=True)
+class Teach(_OnModel):
+    """Add new classes, or more images of known ones, to a copy of a trained model."""
+
+    data: Path
+    """It holds one folder of images for each class. A known class is matched by its name."""
+    out: Path
+    """A new or empty folder for the taught model."""
+    solve_head: bool = False
+    """Replace the head with one that is solved from --data alone, which must hold every class.
+    A model whose head was trained by gradients needs this once."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
+
+    def execute(self) -> None:
+        from avl_prompts.deploy.teaching import teach
+
+        lesson = teach(**vars(self))
+        _print_in_utf8()
+        print(f"{lesson}\nSaved the model in {printable(str(self.out))}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_OnModel):
+    """Write a trained model as one file that runs without this library."""
+
+    file: Positional[Path]
+    """NAME.pt2 for torch.export.load, or NAME.onnx for onnxruntime."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
+
+    def execute(self) -> None:
+        from avl_prompts.deploy.exporting import export
+
+        shape = ", ".join(map(str, export(**vars(self))["image_shape"]))
+        _print_in_utf8()
+        print(
+            f"Wrote {printable(str(self.file))}. It takes uint8 images as (batch, {shape}), and "
+            "returns logits and probabilities."
+        )
+
+
+def _print_in_utf8() -> None:
+    """A name keeps its bytes, whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+COMMANDS: dict[str, Any] = {"predict": Predict, "teach": Teach, "export": Export}

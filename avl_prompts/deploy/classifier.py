@@ -1,16 +1,24 @@
 """A trained model that takes images as users hold them."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from avl_prompts.checks import check_counts
 from avl_prompts.data.decoding import Shape
 from avl_prompts.data.pixels import as_uint8, channels_first, shape_of
+from avl_prompts.heads.calibration import Calibration, calibration_of
 from avl_prompts.models.prompt_model import PromptModel
 
 _ROUNDING = 1e-3
+
+
+class Guess(NamedTuple):
+    name: str
+    probability: float
 
 
 class Classifier(nn.Module):
@@ -19,7 +27,8 @@ class Classifier(nn.Module):
     It takes one image, or a batch or list of them. An image is a PIL image, or a tensor or NumPy
     array of uint8 or of floats in [0, 1], with its channels first or last. One whose shape is not
     among `shapes`, those of the training images, is first cut and resized to the largest of them.
-    `class_names[i]` names label i.
+    `class_names[i]` names label i. A solved head's logits only rank the classes, so take
+    `probabilities` in place of their softmax.
     """
 
     seen: Tensor
@@ -41,6 +50,26 @@ class Classifier(nn.Module):
 
     def forward(self, images: Any) -> Tensor:
         return self.model.head(self.features(images)).masked_fill(~self.seen, -torch.inf)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        return calibration_of(self.model.head, self.seen)
+
+    def probabilities(self, images: Any) -> Tensor:
+        """As (images, classes), in the order of the logits. A class never met has 0."""
+        return self.calibration(self(images), self.seen)
+
+    def top_k(self, images: Any, k: int = 1) -> list[list[Guess]]:
+        """Each image's `k` most probable classes, best first, and at most all that it knows."""
+        check_counts(k=k)
+        logits = self(images)
+        labels = logits.argsort(dim=1, descending=True, stable=True)
+        labels = labels[:, : min(k, int(self.seen.sum()))]
+        chances = self.calibration(logits, self.seen).gather(1, labels)
+        return [
+            [Guess(self.class_names[label], chance) for label, chance in zip(*row, strict=True)]
+            for row in zip(labels.tolist(), chances.tolist(), strict=True)
+        ]
 
     def features(self, images: Any) -> Tensor:
         return self.model.features(self.preprocess(images))

@@ -1,5 +1,6 @@
 """A trained model from its checkpoint."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 from avl_prompts.backbones.identity import check_same_backbone
+from avl_prompts.backbones.size_notice import SlowSizeWarning
 from avl_prompts.config.registry import Method, find_method, imported, method_of_model
 from avl_prompts.config.training import Precision
 from avl_prompts.deploy.classifier import Classifier
@@ -35,25 +37,43 @@ def load_model(
         precision: By default fp32 if it was trained so, and otherwise "auto".
     """
     state = read_checkpoint(folder)
-    found, names = _method_of(state["settings"], method), state["class_names"] or []
+    classifier = classifier_of(state, method, backbone, device, precision)
+    head = classifier.model.head
+    if isinstance(head, SolvedHead) and not (statistics := head.statistics).is_empty:
+        saved = state["solved"]  # Solving takes seconds, so it is kept if an evaluation did it.
+        statistics.leverage = state.get("leverage")
+        statistics.weight = statistics.solve() if saved is None else saved.to(statistics.projection)
+    return classifier
+
+
+def classifier_of(
+    state: dict[str, Any],
+    method: str | type | None,
+    backbone: str | nn.Module | None,
+    device: str | torch.device,
+    precision: Precision | None = None,
+) -> Classifier:
+    """The model in a checkpoint's state, with any solved head yet to be solved."""
+    found = _method_of(state["settings"], method)
     if (backbone := backbone or state["backbone"]["name"] or state["backbone"]["built_as"]) is None:
         raise ValueError("The checkpoint's backbone has no name. Pass the same one as backbone=.")
     device = resolve_device(device)
     in_fp32 = state["settings"]["options"]["precision"] == "fp32"
     dtype = resolve_dtype(precision or ("fp32" if in_fp32 else "auto"), device)
-    with torch.random.fork_rng(devices=[]):
+    settled_size = warnings.catch_warnings(action="ignore", category=SlowSizeWarning)
+    with torch.random.fork_rng(devices=[]), settled_size:
         model = _build(found, state, backbone, dtype)
     model.backbone.use_activation(check_same_backbone(state["backbone"], model))
     model.restore(state["weights"])
-    named = {label: name for label, name in enumerate(names) if name is not None}
-    names = [named.get(label, str(label)) for label in range(state["num_classes"])]
     shapes, depth = [(h, w) for h, w in state["images"]["shapes"]], state["images"]["bit_depth"]
-    classifier = Classifier(model, state["classes"]["seen"], names, shapes, depth)
-    classifier.requires_grad_(False).to(device).eval()
-    if isinstance(model.head, SolvedHead) and not (statistics := model.head.statistics).is_empty:
-        saved = state["solved"]  # Solving takes seconds, so it is kept if an evaluation did it.
-        statistics.weight = statistics.solve() if saved is None else saved.to(statistics.projection)
-    return classifier
+    classifier = Classifier(model, state["classes"]["seen"], class_names_in(state), shapes, depth)
+    return classifier.requires_grad_(False).to(device).eval()
+
+
+def class_names_in(state: dict[str, Any]) -> list[str]:
+    """A label without a name is its own."""
+    named = {i: name for i, name in enumerate(state["class_names"] or ()) if name is not None}
+    return [named.get(label, str(label)) for label in range(state["num_classes"])]
 
 
 def _method_of(settings: dict[str, Any], named: str | type | None) -> Method:

@@ -1,13 +1,18 @@
-"""Label image files with a trained model."""
+"""Put image files through a trained model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
 
 from avl_prompts.data.decoding import read_file
 from avl_prompts.data.files import FileFinder
-from avl_prompts.deploy.classifier import Classifier
+from avl_prompts.deploy.classifier import Classifier, Guess
 
 _BATCH_SIZE = 32
+T = TypeVar("T")
 
 
 def find_images(paths: Iterable[Path], finder: FileFinder) -> list[Path]:
@@ -21,17 +26,25 @@ def find_images(paths: Iterable[Path], finder: FileFinder) -> list[Path]:
     return found
 
 
-def predict(model: Classifier, files: list[Path]) -> Iterator[tuple[Path, str | ValueError]]:
-    """Each file's class name, or why it could not be read."""
+def predict(
+    model: Classifier, files: list[Path], top_k: int = 1
+) -> Iterator[tuple[Path, list[Guess] | ValueError]]:
+    """Each file's most probable classes, or why it could not be read."""
+    return map_files(model, files, partial(model.top_k, k=top_k))
+
+
+def map_files(
+    model: Classifier, files: list[Path], compute: Callable[[list[Tensor]], Iterable[T]]
+) -> Iterator[tuple[Path, T | ValueError]]:
+    """What `compute` makes of each file, read as in training, or why it could not be read."""
     for start in range(0, len(files), _BATCH_SIZE):
         batch, images = files[start : start + _BATCH_SIZE], {}
-        answers: dict[Path, str | ValueError] = {}
+        answers: dict[Path, T | ValueError] = {}
         for path in batch:
             try:
                 images[path] = read_file(path, model.fitting_shape, model.bit_depth)
             except ValueError as error:
                 answers[path] = error
         if images:
-            labels = model(list(images.values())).argmax(dim=1).tolist()
-            answers |= {path: model.class_names[i] for path, i in zip(images, labels, strict=True)}
+            answers.update(zip(images, compute(list(images.values())), strict=True))
         yield from ((path, answers[path]) for path in batch)

@@ -31,6 +31,13 @@ class SolvedHead(nn.Module):
         self.statistics.add(features, labels)
 
 
+def solution_of(head: nn.Module) -> dict[str, Tensor | float | None]:
+    """A checkpoint's entries for what has been solved, if anything has."""
+    if not isinstance(head, SolvedHead) or head.statistics.weight is None:
+        return {"solved": None, "leverage": None}
+    return {"solved": head.statistics.weight, "leverage": head.statistics.leverage}
+
+
 def training_logits(head: nn.Module, features: Tensor) -> Tensor:
     """A plain layer trains as it predicts."""
     return getattr(head, "training_logits", head)(features)

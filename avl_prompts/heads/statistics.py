@@ -13,6 +13,7 @@ from avl_prompts.backbones.hardware import as_float64, float64_device
 # task-free stream, pass for independent ones and would ask for less than is safe.
 _PENALTIES = torch.logspace(-2, 2, 17, dtype=torch.float64)
 _DRIFT_PENALTY = 2.0
+_MOST_LEVERAGE = 0.99
 
 
 class ClassStatistics(nn.Module):
@@ -35,6 +36,8 @@ class ClassStatistics(nn.Module):
         super().__init__()
         self.penalty: float | None = None
         """The ridge penalty of the latest solution."""
+        self.leverage: float | None = None
+        """In that solution, the share of a typical image's score that its own label gave it."""
         projection = torch.randn(width, size, generator=torch.Generator().manual_seed(seed))
         self.register_buffer("projection", projection)
         self.register_buffer("to_reference", torch.eye(width + 1, width, dtype=torch.float64))
@@ -105,8 +108,25 @@ class ClassStatistics(nn.Module):
         error = torch.where(spare > 0, (images - explained.sum(dim=1)) / spare.square(), torch.inf)
         best = len(error) - 1 - int(error.flip(0).argmin())  # If none is finite, the largest.
         self.penalty = penalties[best].item()
+        self.leverage = min(1 - (spare[best] / self._effective_images()).item(), _MOST_LEVERAGE)
         self.weight = (vectors @ (targets / shrunk[best, :, None])).to(self.projection)
         return self.weight
+
+    @torch.no_grad()
+    def held_out_moments(self) -> tuple[Tensor, Tensor]:
+        """The scores' class means and pooled covariance, had each image been left out in turn.
+
+        As in generalised cross-validation, every image has the mean leverage. The part of it
+        that only makes the image's class rarer is not counted. Classes without images are left out.
+        """
+        weight = self.solve() if self.weight is None or self.leverage is None else self.weight
+        assert self.leverage is not None
+        seen, images, rest = self.counts > 0, self.counts.sum().item(), 1 - self.leverage
+        weight, counts = weight[:, seen].double(), self.counts[seen, None]
+        means = self.sums[seen] @ weight / counts
+        scatter = weight.T @ self.gram @ weight - means.T @ (counts * means)
+        means.diagonal().sub_(self.leverage - 1 / images)
+        return means / rest, scatter / (images * rest**2)
 
     def _balanced(self) -> tuple[Tensor, Tensor]:
         """The Gram matrix and the sums, had the images been shared evenly among the classes.

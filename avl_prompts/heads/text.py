@@ -86,12 +86,15 @@ class TextHead(nn.Module):
 
     def forward(self, features: Tensor, in_training: bool = False) -> Tensor:
         """`in_training` trusts that frozen contexts are unchanged, and reads nothing."""
-        if not in_training:
-            self._refresh()
-        texts = self.kept_features
+        texts = self.kept_features if in_training else self.texts()
         if self._live and (in_training or torch.is_grad_enabled()):
             texts = texts.index_copy(0, self.live, self._encode(self._live, self.live))
         return self.tower.logits(features, texts)
+
+    def texts(self) -> Tensor:
+        """Every class's text features as they are now, without gradients."""
+        self._refresh()
+        return self.kept_features
 
     def training_logits(self, features: Tensor) -> Tensor:
         return self(features, in_training=True)

@@ -47,8 +47,8 @@ class PromptPool(nn.Module):
                 torch.zeros_like(cost, dtype=torch.bool).scatter_(1, chosen, True).sum(dim=0)
             )
         # Unlike indexing, an embedding lookup sums its gradient in a fixed order.
-        tokens = F.embedding(chosen, self.prompts.flatten(1))
-        return tokens.view(len(queries), -1, self.keys.shape[1]), distances.gather(1, chosen).sum(1)
+        tokens = F.embedding(chosen, self.prompts.flatten(1)).flatten(1)
+        return tokens.unflatten(1, (-1, self.keys.shape[1])), distances.gather(1, chosen).sum(1)
 
     def _cheapest(self, cost: Tensor) -> Tensor:
         return cost.topk(self.top_k, largest=False).indices

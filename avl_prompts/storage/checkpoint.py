@@ -16,6 +16,7 @@ from avl_prompts.storage.files import sole_writer, write_atomically
 from avl_prompts.storage.ownership import check_not_the_users, is_ours
 from avl_prompts.storage.packing import pack, unpack
 from avl_prompts.storage.upgrades import upgraded_checkpoint
+from avl_prompts.text import printable
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -54,7 +55,7 @@ def read_checkpoint(folder: str | Path) -> dict[str, Any]:
     folder = Path(folder).expanduser()
     found = [path for path in (folder, folder / "checkpoint") if (path / MANIFEST).exists()]
     if not found:
-        raise FileNotFoundError(f"{folder} holds no checkpoint. Baselines do not save one.")
+        raise FileNotFoundError(f"{folder} holds no checkpoint. {_advice(folder)}")
     path = min(found, key=lambda path: not is_ours(path / MANIFEST)) / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -82,6 +83,21 @@ def read_checkpoint(folder: str | Path) -> dict[str, Any]:
 def checkpoint_files(folder: Path) -> list[Path]:
     """In the order in which they are written."""
     return [*folder.glob(_TENSOR_FILES), *folder.glob(MANIFEST)]
+
+
+def _advice(folder: Path) -> str:
+    """For a folder without a checkpoint. That of a comparison holds runs further down."""
+    if not folder.is_dir():
+        return "It is not a folder." if folder.exists() else "It does not exist."
+    found = (path for depth in range(4) for path in folder.glob("*/" * depth + "run.json"))
+    runs = sorted(
+        path.parent for path in found if path.parent.name != ".replacement" and is_ours(path)
+    )
+    if saved := [printable(str(run)) for run in runs if (run / "checkpoint" / MANIFEST).exists()]:
+        return "\n  ".join(["Name one of the runs in it:", *saved])
+    if runs:
+        return "Baselines do not save one, and other methods do after their first task."
+    return "Name the folder of a run, of teach or of strategy.save."
 
 
 def _state_digest(packed: Any) -> str:

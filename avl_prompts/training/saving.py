@@ -16,7 +16,7 @@ from torch import Tensor
 from avl_prompts import distributed
 from avl_prompts.backbones.identity import identify
 from avl_prompts.evaluation.history import load_metric_state, metric_state
-from avl_prompts.heads.solved import SolvedHead
+from avl_prompts.heads.solved import solution_of
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.optimizers import OptimizerState, unnamed
 from avl_prompts.plugins.base import StatefulPlugin
@@ -93,7 +93,7 @@ class Saves(Strategy):
             "num_classes": model.head.out_features,
             "settings": stored_settings(self),
             "weights": model.state_dict(),
-            "solved": model.head.statistics.weight if isinstance(model.head, SolvedHead) else None,
+            **solution_of(model.head),
             "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
             "classes": self.classes.state_dict(),
             "plugins": {name: plugin.state_dict() for name, plugin in self.saved_plugins.items()},

@@ -22,3 +22,10 @@ def test_a_chosen_a_saved_or_a_modest_size_gives_no_warning(tmp_path):
     make(SinglePrompt, backbone=large_vit(448), image_size=448).save(tmp_path)
     load_model(tmp_path, backbone=large_vit(448))
     FrozenViT(large_vit(280))
+
+
+def test_a_saved_oblong_size_gives_no_warning(tmp_path, recwarn):
+    with pytest.warns(UserWarning, match="448 x 560 pixels"):
+        make(SinglePrompt, backbone=large_vit((448, 560))).save(tmp_path)
+    load_model(tmp_path, backbone=large_vit((448, 560)))
+    assert not [w for w in recwarn if "own image size" in str(w.message)]

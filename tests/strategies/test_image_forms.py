@@ -278,7 +278,7 @@ def test_wide_photographs_meet_one_path(source, backbone_name, tmp_path):
     assert_close(model([Image.open(path) for path in files]), evaluated)
     model.register_forward_hook(lambda _, inputs, logits: predicted.append(logits))
     predicted = []
-    assert [name for _, name in predict(model, files)] == [path.parent.name for path in files]
+    assert [best.name for _, (best,) in predict(model, files)] == [f.parent.name for f in files]
     assert_close(predicted, [evaluated])
 
 

@@ -1,0 +1,125 @@
+"""Write a trained model as one file that runs without this library."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from avl_prompts.deploy.classifier import Classifier
+from avl_prompts.deploy.loading import load_model
+from avl_prompts.deploy.tracing import sample_images, trace
+from avl_prompts.storage.files import write_atomically
+
+_ONNX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
+_TOLERANCE = 2e-3  # Of the largest output.
+
+Runner = Callable[[Tensor], Sequence[Any]]
+
+
+def export(
+    folder: str | Path,
+    file: str | Path,
+    *,
+    overwrite: bool = False,
+    method: str | type | None = None,
+    backbone: str | nn.Module | None = None,
+) -> dict[str, Any]:
+    """Write the model in a checkpoint folder, or in a run's, to a `.pt2` or an `.onnx` file.
+
+    The file computes in fp32. It maps any number of uint8 images to the logits and the
+    probabilities of `load_model`, whose keywords `method` and `backbone` are.
+
+    Returns:
+        What the file holds as JSON beside the graph: `class_names`, and `image_shape` as
+        channels, height and width.
+    """
+    file = Path(file).expanduser()
+    _check_target(file, overwrite)
+    classifier = load_model(folder, method=method, backbone=backbone, precision="fp32")
+    facts = {
+        "class_names": list(map(str, classifier.class_names)),
+        "image_shape": list(sample_images(classifier, 1).shape[1:]),
+    }
+    convert = _as_onnx if file.suffix.lower() == ".onnx" else _as_pt2
+    with _without_torchs_notices():
+        content, run = convert(trace(classifier), {k: json.dumps(v) for k, v in facts.items()})
+    _check_outputs(run, classifier)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, content)
+    return facts
+
+
+def _check_target(file: Path, overwrite: bool) -> None:
+    if file.suffix.lower() not in (".pt2", ".onnx") or file.is_dir():
+        raise ValueError(f"{file} must be a file whose name ends in .pt2 or .onnx")
+    if file.exists() and not overwrite:
+        raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
+    if file.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript"))):
+        raise ValueError(
+            "ONNX needs the packages onnx and onnxscript: pip install 'avl-prompts[onnx]'. "
+            "A .pt2 file needs neither."
+        )
+
+
+def _as_pt2(program: ExportedProgram, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files=metadata)
+    return content.getvalue(), program.module()
+
+
+def _as_onnx(program: ExportedProgram, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+    if sum(getattr(value, "nbytes", 0) for value in program.constants.values()) > _ONNX_BYTES:
+        raise ValueError("One ONNX file holds at most 2 GB, and this model is larger. Use .pt2.")
+    try:
+        converted: Any = torch.onnx.export(
+            program,
+            input_names=["images"],
+            output_names=["logits", "probabilities"],
+            dynamic_shapes=[{0: "batch"}],
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = error.__cause__ or error
+        raise ValueError(f"The model has no form in ONNX, so use .pt2: {cause}") from error
+    converted.model.metadata_props.update(metadata)
+    content = converted.model_proto.SerializeToString()
+    if find_spec("onnxruntime") is None:
+        return content, program.module()
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda images: session.run(None, {"images": images.numpy()})
+
+
+def _check_outputs(run: Runner, classifier: Classifier) -> None:
+    """Tracing assumes batches of two or more, and fixes whatever is not a tensor."""
+    for count in (1, 3):
+        images = sample_images(classifier, count)
+        expected = classifier(images)[:, classifier.seen]
+        logits = torch.as_tensor(run(images)[0])[:, classifier.seen]
+        if not (logits - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+            raise ValueError(
+                f"The exported graph differs from the model on a batch of {count}, so nothing was "
+                "written. The model's inference must be the same in every call."
+            )
+
+
+@contextmanager
+def _without_torchs_notices() -> Iterator[None]:
+    """They are about its own internals, and `_check_outputs` tests the result."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
