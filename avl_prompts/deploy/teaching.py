@@ -62,6 +62,7 @@ def teach(
         _check_names_suffice(model.head, state, lesson)
         lesson.notes.append("Zero-shot CLIP has learned the new names, and has used no image.")
     if isinstance(model.head, SolvedHead):
+        model.head.statistics.taught[[lesson.labels[name] for name in lesson.new]] = True
         model.head.statistics.solve()
     write_checkpoint(out, state | {"weights": model.state_dict()} | solution_of(model.head))
     return lesson

@@ -14,6 +14,7 @@ from avl_prompts.backbones.hardware import as_float64, float64_device
 _PENALTIES = torch.logspace(-2, 2, 17, dtype=torch.float64)
 _DRIFT_PENALTY = 2.0
 _MOST_LEVERAGE = 0.99
+_NOISE_IMAGES, _MOST_GAIN = 2.5, 2.0  # Chosen on held-out training images.
 
 
 class ClassStatistics(nn.Module):
@@ -30,6 +31,8 @@ class ClassStatistics(nn.Module):
     gram: Tensor
     sums: Tensor
     counts: Tensor
+    taught: Tensor
+    """Which classes `teach` has added."""
     weight: Tensor | None
 
     def __init__(self, width: int, num_classes: int, size: int, seed: int = 0) -> None:
@@ -44,6 +47,7 @@ class ClassStatistics(nn.Module):
         self.register_buffer("gram", torch.zeros(size, size, dtype=torch.float64))
         self.register_buffer("sums", torch.zeros(num_classes, size, dtype=torch.float64))
         self.register_buffer("counts", torch.zeros(num_classes, dtype=torch.long))
+        self.register_buffer("taught", torch.zeros(num_classes, dtype=torch.bool))
         self.register_buffer("weight", None, persistent=False)
 
     @property
@@ -63,7 +67,7 @@ class ClassStatistics(nn.Module):
         return (reference.to(self.projection) @ self.projection).relu()
 
     def clear(self) -> None:
-        for total in (self.gram, self.sums, self.counts):
+        for total in (self.gram, self.sums, self.counts, self.taught):
             total.zero_()
         self.to_reference.zero_().fill_diagonal_(1)
         self.weight = None
@@ -109,7 +113,9 @@ class ClassStatistics(nn.Module):
         best = len(error) - 1 - int(error.flip(0).argmin())  # If none is finite, the largest.
         self.penalty = penalties[best].item()
         self.leverage = min(1 - (spare[best] / self._effective_images()).item(), _MOST_LEVERAGE)
-        self.weight = (vectors @ (targets / shrunk[best, :, None])).to(self.projection)
+        self.weight = (vectors @ (targets / shrunk[best, :, None]) * self._gains()).to(
+            self.projection
+        )
         return self.weight
 
     @torch.no_grad()
@@ -127,6 +133,15 @@ class ClassStatistics(nn.Module):
         scatter = weight.T @ self.gram @ weight - means.T @ (counts * means)
         means.diagonal().sub_(self.leverage - 1 / images)
         return means / rest, scatter / (images * rest**2)
+
+    def _gains(self) -> Tensor:
+        """A mean of few images is noisy, so new images of its class score too low.
+
+        A taught class's scores are raised for that, until it has as many images as the others.
+        """
+        usual = self.counts[(self.counts > 0) & ~self.taught].double().mean()
+        gains = (1 + _NOISE_IMAGES / self.counts.clamp(min=1)) / (1 + _NOISE_IMAGES / usual)
+        return torch.where(self.taught, gains.clamp(1, _MOST_GAIN), 1)
 
     def _balanced(self) -> tuple[Tensor, Tensor]:
         """The Gram matrix and the sums, had the images been shared evenly among the classes.
@@ -152,6 +167,7 @@ class ClassStatistics(nn.Module):
         device = fn(self.projection.new_zeros(())).device
         return super()._apply(fn if float64_device(device) == device else Tensor.cpu, recurse)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         self.weight = None
-        super()._load_from_state_dict(*arguments)
+        state.setdefault(f"{prefix}taught", torch.zeros_like(self.taught))  # Earlier ones lack it.
+        super()._load_from_state_dict(state, prefix, *others)

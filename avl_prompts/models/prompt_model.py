@@ -38,7 +38,7 @@ class PromptModel(FeatureModel):
     """The buffers to which `training_features` adds. Under torchrun, all ranks' counts join."""
     growing: tuple[str, ...] = (
         *("head.weight", "head.bias", "head.trained.weight", "head.trained.bias"),
-        *("head.statistics.sums", "head.statistics.counts"),
+        *("head.statistics.sums", "head.statistics.counts", "head.statistics.taught"),
     )
     """How the entries of the state dict begin that may have more rows than a checkpoint's."""
 

@@ -73,6 +73,10 @@ def test_one_class_at_a_time_on_the_command_line(backbone_name, tmp_path, monkey
     assert kept.counts.tolist() == [13, 8, 8, 8, 5, 5]
     assert_close(kept.sums[0], expected.sums[0] + new[0].sum(dim=0), rtol=1e-4, atol=1e-3)
     assert_close(kept.sums[4:], new[4:].sum(dim=1), rtol=1e-4, atol=1e-3)
+    scores, kept.taught = model(X), torch.zeros(6, dtype=torch.bool)
+    kept.solve()
+    gain = (1 + 2.5 / 5) / (1 + 2.5 / 9.25)  # The other classes have 9.25 images on average.
+    assert_close(scores, model(X) * torch.tensor([1, 1, 1, 1, gain, gain]), atol=1e-4, rtol=0)
     assert export("2", "2.pt2")["class_names"] == names
 
 
@@ -110,6 +114,15 @@ def test_a_taught_model_predicts_and_trains_on(method, options, tmp_path):
     strategy.train(colour_benchmark().train_stream[2])
     if not by_gradients:  # A large head takes seconds to solve.
         assert torch.equal(strategy.model(X).argmax(dim=1), Y)
+
+
+def test_more_images_of_a_known_class_add_no_class(tmp_path):
+    trained(BestPrompt, tmp_path / "old", statistics=True)
+    data = write(tmp_path / "data", {1: "green"})
+    assert teach(tmp_path / "old", data, tmp_path / "new", backbone=tiny_vit()).new == []
+    model = load_model(tmp_path / "new", backbone=tiny_vit())
+    assert model.class_names == COLOURS[:4]
+    assert model.model.head.statistics.counts.tolist() == [8, 13, 8, 8]
 
 
 def test_zero_shot_clip_learns_a_name_as_if_it_had_always_had_it(tmp_path):
