@@ -5,9 +5,9 @@ import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from avl_prompts.checks import check_counts
 from avl_prompts.text import as_csv_path, as_csv_text, printable
@@ -15,7 +15,7 @@ from avl_prompts.text import as_csv_path, as_csv_text, printable
 
 @dataclass(frozen=True, kw_only=True)
 class _OnModel:
-    folder: Positional[Path]
+    folder: Positional[Annotated[Path, arg(metavar="RUN")]]
     """The folder of a run, of teach or of strategy.save."""
     method: str | None = None
     """Your own strategy as FILE.py:CLASS or MODULE:CLASS, if the model is that method's."""
@@ -95,7 +95,7 @@ class Teach(_OnModel):
 class Export(_OnModel):
     """Write a trained model as one file that runs without this library."""
 
-    file: Positional[Path]
+    file: Positional[Annotated[Path, arg(metavar="FILE")]]
     """NAME.pt2 for torch.export.load, or NAME.onnx for onnxruntime."""
     overwrite: bool = False
     """Replace the file if it exists."""
