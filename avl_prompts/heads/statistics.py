@@ -13,6 +13,8 @@ from avl_prompts.backbones.hardware import as_float64, float64_device
 # task-free stream, pass for independent ones and would ask for less than is safe.
 _PENALTIES = torch.logspace(-2, 2, 17, dtype=torch.float64)
 _DRIFT_PENALTY = 2.0
+_MOST_LEVERAGE = 0.99
+_NOISE_IMAGES, _MOST_GAIN = 2.5, 2.0  # Chosen on held-out training images.
 
 
 class ClassStatistics(nn.Module):
@@ -29,18 +31,23 @@ class ClassStatistics(nn.Module):
     gram: Tensor
     sums: Tensor
     counts: Tensor
+    taught: Tensor
+    """Which classes `teach` has added."""
     weight: Tensor | None
 
     def __init__(self, width: int, num_classes: int, size: int, seed: int = 0) -> None:
         super().__init__()
         self.penalty: float | None = None
         """The ridge penalty of the latest solution."""
+        self.leverage: float | None = None
+        """In that solution, the share of a typical image's score that its own label gave it."""
         projection = torch.randn(width, size, generator=torch.Generator().manual_seed(seed))
         self.register_buffer("projection", projection)
         self.register_buffer("to_reference", torch.eye(width + 1, width, dtype=torch.float64))
         self.register_buffer("gram", torch.zeros(size, size, dtype=torch.float64))
         self.register_buffer("sums", torch.zeros(num_classes, size, dtype=torch.float64))
         self.register_buffer("counts", torch.zeros(num_classes, dtype=torch.long))
+        self.register_buffer("taught", torch.zeros(num_classes, dtype=torch.bool))
         self.register_buffer("weight", None, persistent=False)
 
     @property
@@ -60,7 +67,7 @@ class ClassStatistics(nn.Module):
         return (reference.to(self.projection) @ self.projection).relu()
 
     def clear(self) -> None:
-        for total in (self.gram, self.sums, self.counts):
+        for total in (self.gram, self.sums, self.counts, self.taught):
             total.zero_()
         self.to_reference.zero_().fill_diagonal_(1)
         self.weight = None
@@ -105,8 +112,36 @@ class ClassStatistics(nn.Module):
         error = torch.where(spare > 0, (images - explained.sum(dim=1)) / spare.square(), torch.inf)
         best = len(error) - 1 - int(error.flip(0).argmin())  # If none is finite, the largest.
         self.penalty = penalties[best].item()
-        self.weight = (vectors @ (targets / shrunk[best, :, None])).to(self.projection)
+        self.leverage = min(1 - (spare[best] / self._effective_images()).item(), _MOST_LEVERAGE)
+        self.weight = (vectors @ (targets / shrunk[best, :, None]) * self._gains()).to(
+            self.projection
+        )
         return self.weight
+
+    @torch.no_grad()
+    def held_out_moments(self) -> tuple[Tensor, Tensor]:
+        """The scores' class means and pooled covariance, had each image been left out in turn.
+
+        As in generalised cross-validation, every image has the mean leverage. The part of it
+        that only makes the image's class rarer is not counted. Classes without images are left out.
+        """
+        weight = self.solve() if self.weight is None or self.leverage is None else self.weight
+        assert self.leverage is not None
+        seen, images, rest = self.counts > 0, self.counts.sum().item(), 1 - self.leverage
+        weight, counts = weight[:, seen].double(), self.counts[seen, None]
+        means = self.sums[seen] @ weight / counts
+        scatter = weight.T @ self.gram @ weight - means.T @ (counts * means)
+        means.diagonal().sub_(self.leverage - 1 / images)
+        return means / rest, scatter / (images * rest**2)
+
+    def _gains(self) -> Tensor:
+        """A mean of few images is noisy, so new images of its class score too low.
+
+        A taught class's scores are raised for that, until it has as many images as the others.
+        """
+        usual = self.counts[(self.counts > 0) & ~self.taught].double().mean()
+        gains = (1 + _NOISE_IMAGES / self.counts.clamp(min=1)) / (1 + _NOISE_IMAGES / usual)
+        return torch.where(self.taught, gains.clamp(1, _MOST_GAIN), 1)
 
     def _balanced(self) -> tuple[Tensor, Tensor]:
         """The Gram matrix and the sums, had the images been shared evenly among the classes.
@@ -132,6 +167,7 @@ class ClassStatistics(nn.Module):
         device = fn(self.projection.new_zeros(())).device
         return super()._apply(fn if float64_device(device) == device else Tensor.cpu, recurse)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         self.weight = None
-        super()._load_from_state_dict(*arguments)
+        state.setdefault(f"{prefix}taught", torch.zeros_like(self.taught))  # Earlier ones lack it.
+        super()._load_from_state_dict(state, prefix, *others)
