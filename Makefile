@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test peer gpu
+.PHONY: install demo test docs peer gpu
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 peer: .peer
 

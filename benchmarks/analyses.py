@@ -1,4 +1,4 @@
-"""Train five models on Split-CIFAR-100, and draw the pictures in docs/analyses.md.
+"""Train five models on Split-CIFAR-100, and draw the pictures in docs/guides/analyses.md.
 
 python benchmarks/analyses.py --data DIR --out docs/images
 """

@@ -81,7 +81,10 @@ def calls(folder: Path, backbone: str, size: int, classes: int) -> Iterator[tupl
 
 
 def main(
-    classes: int = 10, architecture: str = "vit_tiny_patch16_224", image_size: int = 32
+    classes: int = 10,
+    factor: int = 10,
+    architecture: str = "vit_tiny_patch16_224",
+    image_size: int = 32,
 ) -> None:
     """Random weights, and 8 training and 4 test images per class."""
     warnings.simplefilter("ignore")
@@ -90,14 +93,14 @@ def main(
         weights, folder = Path(scratch, "weights.pth"), Path(scratch, "work")
         torch.save(timm.create_model(architecture).state_dict(), weights)
         tag = timm.get_pretrained_cfg(architecture).tag
-        for count in (4, classes, 10 * classes):  # The first pays for the imports.
+        for count in (4, classes, factor * classes):  # The first pays for the imports.
             for name, call in calls(folder, f"{architecture}.{tag}@{weights}", image_size, count):
                 start = time.perf_counter()
                 with redirect_stdout(io.StringIO()):
                     call()
                 rows.setdefault(name, []).append(time.perf_counter() - start)
             shutil.rmtree(folder)
-    print(f"| Seconds | {classes} classes | {10 * classes} classes |\n|---|--:|--:|")
+    print(f"| Seconds | {classes} classes | {factor * classes} classes |\n|---|--:|--:|")
     for name, (_, small, large) in rows.items():
         print(f"| {name} | {small:.2f} | {large:.2f} |")
 

@@ -3,7 +3,7 @@
     python benchmarks/loading.py
 
 The photographs are generated JPEGs of ImageNet's usual size and weight. Minibatches are drawn
-from a strategy's own loader, and no model runs. The figures are in docs/data.md.
+from a strategy's own loader, and no model runs. The figures are in docs/speed.md.
 """
 
 import resource
@@ -95,15 +95,18 @@ def measure(data: ImageData, batch_size: int, workers: int, seconds: float) -> N
     rate(f"Gaussian episodes, {workers} workers", with_workers, seconds)
 
 
-def main(images: int = 500, batch_size: int = 16, workers: int = 4, seconds: float = 2) -> None:
+def main(
+    images: int = 500, factor: int = 10, batch_size: int = 16, workers: int = 4, seconds: float = 2
+) -> None:
     """Time the steps before training, and then the loader.
 
     Args:
         images: The size of the smaller folder.
+        factor: The larger folder is so many times that size.
         seconds: Each rate is measured for at least so long.
     """
     heading = "\n| {} | Wall clock | Processor |\n|---|--:|--:|".format
-    for count in (images, 10 * images):
+    for count in dict.fromkeys((images, factor * images)):
         with tempfile.TemporaryDirectory() as folder:
             write_photographs(Path(folder), count)
             time.sleep(2.1)  # Files that have just been written are not cached yet.

@@ -46,7 +46,7 @@ class Rerun:
     """Rerun one of the papers' tables."""
 
     table: Positional[Table]
-    """docs/papers.md says what each is."""
+    """docs/guides/reproducing.md says what each is."""
     only: tuple[str, ...] = ()
     """Keep only these methods, and only these datasets."""
     out: Path = Path("runs/papers")

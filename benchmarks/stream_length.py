@@ -4,7 +4,7 @@
 
 The backbone is a very small random ViT and the images are noise, so that the cost of the stream,
 the strategy and both plugins is not hidden behind the backbone's. The figures are in
-docs/results.md.
+docs/speed.md.
 """
 
 import time

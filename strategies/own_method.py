@@ -2,7 +2,7 @@
 
     avl-prompts compare strategies/own_method.py:MyMethod dualprompt --data digits --out runs/own
 
-docs/own-method.md explains it.
+docs/guides/own-method.md explains it.
 """
 
 from dataclasses import dataclass

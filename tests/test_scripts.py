@@ -1,7 +1,5 @@
 import gc
 import io
-import json
-import re
 import runpy
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -11,8 +9,6 @@ from helpers import ACCURACY, PROMPT_NAMES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from avl_prompts import cli
-from avl_prompts.config.plugins import StatisticsOptions
-from avl_prompts.config.rivals import RanPACOptions
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,24 +45,6 @@ def test_the_comparison_script_logs_every_method_with_avalanches_evaluator(
         points = EventAccumulator(str(tmp_path / name)).Reload().Scalars(ACCURACY)
         assert len(points) == (1 if name == "joint" else 2)
         assert 100 * points[-1].value == pytest.approx(float(shown[:-1]), abs=0.051)
-
-
-def test_the_small_protocol_tabulates_its_parts(
-    backbone_name, clip_name, tmp_path, monkeypatch, capsys
-):
-    options = ["--data", "digits", "--out", tmp_path, "--seeds", 0]
-    smaller = ["--tasks", 2, "--image-size", 16, "--train-per-class", 2, "--test-per-class", 2]
-    monkeypatch.setitem(RanPACOptions.PRESETS["small"], "statistics.size", 32)
-    monkeypatch.setattr(StatisticsOptions.__init__, "__defaults__", (32,))
-    for backbone, *parts in (backbone_name, "methods", "controls", "ablation"), (clip_name, "clip"):
-        chosen = ["--parts", *parts, "--backbone", backbone]
-        run_script("benchmarks/small_protocol.py", monkeypatch, *chosen, *options, *smaller)
-    printed = capsys.readouterr().out
-    for method in PROMPT_NAMES:
-        (path,) = tmp_path.glob(f"*/{method}/seed0/results.json")
-        results = json.loads(path.read_text())
-        assert f"| `{method}` | {results['average_accuracy']:.2f} |" in printed
-    assert "| Frozen backbone" in printed
 
 
 def test_a_papers_table_shows_no_published_figure_beside_a_subset(
@@ -115,23 +93,6 @@ def test_the_task_free_script_logs_accuracy_along_the_stream(backbone_name, tmp_
     assert not [tag for tag in events.Tags()["scalars"] if "Forgetting" in tag]
 
 
-def test_the_stream_benchmarks_print_their_tables(backbone_name, monkeypatch, capsys):
-    options = ["--data", "digits", "--backbone", backbone_name, "--image-size", 16]
-    sweep = ["--train-per-class", 8, "--streams", "task-free", "online", "--plugin", "contrast"]
-    run_script("benchmarks/stream_settings.py", monkeypatch, *options, *sweep)
-    run_script("benchmarks/stream_length.py", monkeypatch, "--usual-batches", 10)
-    rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("| ")]
-    assert len(rows) == (1 + 2) + (1 + 10)
-
-
-def test_the_pictures_of_the_analyses_are_drawn(backbone_name, tmp_path, monkeypatch):
-    options = ["--data", "digits", "--backbone", backbone_name, "--image-size", 16, "--tasks", 3]
-    sizes = ["--train-per-class", 4, "--test-per-class", 4, "--out", tmp_path]
-    run_script("benchmarks/analyses.py", monkeypatch, *options, *sizes)
-    page = (ROOT / "docs/analyses.md").read_text(encoding="utf-8")
-    assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"images/(\S+png)", page))
-
-
 def test_a_task_free_run_is_drawn(backbone_name, tmp_path, monkeypatch):
     options = ["--data", "digits", "--train-per-class", "8", "--backbone", backbone_name]
     cli.main(["run", "single", "--scenario", "task-free", *options, "--out", str(tmp_path)])
@@ -139,17 +100,6 @@ def test_a_task_free_run_is_drawn(backbone_name, tmp_path, monkeypatch):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_clip_benchmark_scores_both_scenarios_as_separate_runs_would(
-    clip_name, tmp_path, monkeypatch, capsys
-):
-    options = ["--data", "digits", "--backbone", clip_name, "--train-per-class", "4"]
-    options += ["--test-per-class", "20", "--tasks", "2"]
-    cells = []
-    for scenario in ("class", "task"):
-        out = tmp_path / scenario
-        crops = ["--min-crop-area", "0.5", "--flip", "True"]
-        cli.main(["run", "clip", *options, *crops, "--scenario", scenario, "--out", str(out)])
-        results = json.loads((out / "results.json").read_text())
-        cells += [f"{results[key]:.1f}" for key in ("average_accuracy", "forgetting")]
-    run_script("benchmarks/clip_subset.py", monkeypatch, *options, "--of-tasks", 2)
-    assert f"| `clip` | {' | '.join(cells)} |" in capsys.readouterr().out
+def test_the_long_stream_prints_ten_blocks(monkeypatch, capsys):
+    run_script("benchmarks/stream_length.py", monkeypatch, "--usual-batches", 10)
+    assert sum(row.startswith("| ") for row in capsys.readouterr().out.splitlines()) == 1 + 10

@@ -10,6 +10,7 @@ from avl_prompts.config.options import option
 from avl_prompts.config.training import Presets, PromptOptions
 
 # Two epochs in batches of 128, of which the second has almost no rate, would be a few steps.
+# The authors' rates are too low for so short a schedule, so these were chosen on validation images.
 _SHORT = {"batch_size": 24, "prompts.schedule": "cosine"}
 
 
@@ -30,7 +31,7 @@ class RanPACOptions(PromptOptions):
     PLUGINS: ClassVar[Mapping[str, str]] = {"statistics": "class_statistics"}
     PRESETS: ClassVar[Presets] = {
         "always": {"statistics.size": 10_000},
-        "small": {"statistics.size": 2000, "batch_size": 24},
+        "small": {"statistics.size": 2000, "batch_size": 24, "lr": 0.3},
     }
 
     adapter_width: int = option(64, check=check_counts)
@@ -72,7 +73,7 @@ class _PlannedOptions(PromptOptions):
 @dataclass(frozen=True, kw_only=True)
 class CODAOptions(_PlannedOptions):
     NEEDS_BOUNDARIES = "CODA-Prompt"
-    PRESETS: ClassVar[Presets] = {"imagenet-r": {"epochs": 50}, "small": _SHORT}
+    PRESETS: ClassVar[Presets] = {"imagenet-r": {"epochs": 50}, "small": _SHORT | {"lr": 0.003}}
 
     pool_size: int = option(100, check=check_counts)
     """The components in each layer, which the tasks share equally."""
@@ -96,7 +97,7 @@ class InfLoRAOptions(_PlannedOptions):
     USELESS_PLUGINS = ("projection",)
     PRESETS: ClassVar[Presets] = {
         "imagenet-r": {"epochs": 50, "prompts.threshold": 0.98},
-        "small": _SHORT,
+        "small": _SHORT | {"lr": 0.0015},
     }
 
     rank: int = option(10, check=check_counts)

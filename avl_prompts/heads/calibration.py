@@ -1,6 +1,6 @@
 """From a head's scores to probabilities. No rule here changes the order of an image's classes.
 
-The constants were chosen on held-out training images, as docs/handing-over.md describes.
+The constants were chosen on held-out training images, as docs/guides/handing-over.md describes.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Each of Avalanche's plugins, metrics and benchmark builders works, or is refused with a reason.
 
-docs/avalanche.md gives the outcome.
+docs/reference/avalanche.md gives the outcome.
 """
 
 import copy
@@ -78,7 +78,7 @@ def test_the_matrix_and_the_docs_hold_every_plugin():
     classes = {name for name, cls in vars(stock).items() if inspect.isclass(cls)}
     plugins = {name for name in classes if issubclass(getattr(stock, name), BasePlugin)}
     assert plugins - {"SupervisedPlugin"} == set(PLUGINS)
-    page = (Path(__file__).parents[2] / "docs/avalanche.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/avalanche.md").read_text(encoding="utf-8")
     assert [name for name in (*PLUGINS, *METRICS, *BUILDERS) if f"`{name}`" not in page] == []
 
 

@@ -171,7 +171,7 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path):
 
 
 def test_the_manuals_examples(backbone_name, tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/handing-over.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/handing-over.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     trained(SimpleCIL, Path("runs/best"), backbone=backbone_name)
     write(Path("new-photos"), {4: "otter"})

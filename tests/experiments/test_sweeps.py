@@ -165,7 +165,7 @@ def test_the_small_preset_validates_on_a_folder_with_fewer_images(backbone_name,
 
 
 def test_the_manuals_file_is_its_command():
-    page = (Path(__file__).parents[2] / "docs/sweeps.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/sweeps.md").read_text(encoding="utf-8")
     Path("photos").mkdir()
     Path("sweep.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.S)[0])
     typed = re.findall(r"    avl-prompts (compare .*)", page.replace("\\\n", ""))[0]
