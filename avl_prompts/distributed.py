@@ -1,4 +1,7 @@
-"""Several processes, each with a share of every minibatch. With one process, all of it is idle."""
+"""Data-parallel training, where each process takes a share of every minibatch.
+
+With a single process, these functions communicate nothing.
+"""
 
 import atexit
 import os

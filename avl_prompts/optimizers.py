@@ -67,8 +67,8 @@ class OptimizerState:
         """`others` is `unnamed` from before the model and the plugins were loaded."""
         if any(saved["state"] for saved in groups[len(optimizer.param_groups) :]):
             raise ValueError(
-                f"The checkpoint's optimizer has {len(groups)} parameter groups, and this one "
-                f"has {len(optimizer.param_groups)}"
+                f"The checkpoint's optimizer has {len(groups)} parameter groups, and this one has "
+                f"{len(optimizer.param_groups)}. Add the same groups before you load it."
             )
         states: dict[Tensor, dict[str, Any]] = {}
         for group, own, saved in zip(optimizer.param_groups, others, groups, strict=False):
@@ -95,7 +95,7 @@ class OptimizerState:
                 if [p.shape for p in others] != [value.shape for value in values]:
                     raise ValueError(
                         f"The parameters added to the optimizer's group {number} differ in number "
-                        "or shape from the checkpoint's"
+                        "or shape from the checkpoint's. Add the same ones as when it was saved."
                     )
                 for parameter, value in zip(others, values, strict=True):
                     parameter.data.copy_(value)

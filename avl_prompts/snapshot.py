@@ -1,4 +1,4 @@
-"""Remember objects as they are, to put them back in place later."""
+"""Record the state of objects, to restore it in place later."""
 
 import random
 from collections import deque
@@ -31,7 +31,7 @@ _LEFT_ALONE = (
 
 
 class Snapshot:
-    """Of `roots`, of all that they hold, and of the global random generators.
+    """The state of `roots`, of all that they hold, and of the global random generators.
 
     It follows containers, tensors, modules, optimizers and dataclasses, and the objects of the
     roots' own packages and of Avalanche. It does not enter data, frozen weights, loggers or

@@ -1,4 +1,4 @@
-"""Keep users' names as text in a terminal and in a spreadsheet."""
+"""Escape users' names, so that a terminal or a spreadsheet shows them as plain text."""
 
 import os
 import re

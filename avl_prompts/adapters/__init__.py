@@ -1,1 +1,1 @@
-"""Make Avalanche's own plugins and metrics right for our strategies, or refuse them."""
+"""Adapt Avalanche's own plugins and metrics to our strategies, or refuse them."""

@@ -1,4 +1,4 @@
-"""Avalanche's BiC plugin, mended so that it runs and distils as its paper does."""
+"""Avalanche's BiC plugin, repaired so that it runs, and distils as in Wu et al. (2019)."""
 
 from collections import Counter
 from types import FunctionType, SimpleNamespace

@@ -1,4 +1,4 @@
-"""Avalanche's iCaRL plugin, for any benchmark. Its own reads the lists of `nc_benchmark`."""
+"""Avalanche's iCaRL plugin for any benchmark. The original needs an `nc_benchmark`."""
 
 from itertools import chain
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Avalanche's metrics, where masked logits or a checkpoint would mislead them."""
+"""Adapters for Avalanche's metrics that masked logits or resuming would make wrong."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +40,7 @@ class MeanScoresEvalPluginMetric(mean_scores.MeanScoresEvalPluginMetric):
 
 
 class TopkAccuracyPluginMetric(topk_acc.TopkAccuracyPluginMetric):
-    """Where fewer than k classes compete, Avalanche's fills the top k with some that do not."""
+    """Never counts a masked class among the top k, as Avalanche's does if fewer are unmasked."""
 
     def update(self, strategy: "CheckedCalls") -> None:
         logits: Tensor = strategy.mb_output.detach()

@@ -1,4 +1,4 @@
-"""Avalanche's plugins, where a prompt model, one head or a rollback needs them changed."""
+"""Adapters for Avalanche's plugins that do not fit a prompt model, one head or a rollback."""
 
 import copy
 import inspect

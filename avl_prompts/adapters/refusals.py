@@ -20,13 +20,16 @@ from avl_prompts.plugins.drift_limit import DriftLimit
 if TYPE_CHECKING:
     from avl_prompts.training.calls import CheckedCalls
 
-_MIXES_IMAGES = "mixes raw images with ones that are prepared for the backbone. Use ReplayPlugin"
+_MIXES_IMAGES = (
+    "would mix raw images with ones that are already resized and normalised for the backbone. "
+    "Use ReplayPlugin"
+)
 _OWN_HEAD = "updates a classifier that this model lacks. Use ClassStatisticsPlugin"
 _NEVER = {
     stock.GSS_greedyPlugin: _MIXES_IMAGES,
     stock.GenerativeReplayPlugin: _MIXES_IMAGES,
-    stock.TrainGeneratorAfterExpPlugin: "serves GenerativeReplayPlugin, which is not supported",
-    stock.CoPEPlugin: "replaces the head and the loss, so that the outputs are no longer classes",
+    stock.TrainGeneratorAfterExpPlugin: "needs GenerativeReplayPlugin, which is not supported",
+    stock.CoPEPlugin: "replaces the head and the loss, so the outputs are not class logits",
     stock.CurrentDataFeCAMUpdate: _OWN_HEAD,
     stock.MemoryFeCAMUpdate: _OWN_HEAD,
     stock.FeCAMOracle: _OWN_HEAD,
@@ -56,14 +59,23 @@ def refusal(
 
 def _for_setup(part: Any, strategy: "CheckedCalls") -> str | None:
     if isinstance(part, stock.RARPlugin) and part.use_adversarial_replay:
-        return "perturbs float images in [0, 1] and traces the model. Use ReplayPlugin"
+        return (
+            "needs float images in [0, 1] and a traceable model for its adversarial replay. Pass "
+            "use_adversarial_replay=False, or use ReplayPlugin"
+        )
     if isinstance(part, stock.GEMPlugin) and find_spec("quadprog") is None:
         return "needs the package quadprog, which is not installed"
     loaders = [plugin for plugin in strategy.plugins if isinstance(plugin, _OWN_LOADER)]
     if isinstance(part, _OWN_LOADER) and part is not loaders[-1]:
-        return f"sets the data loader, which {type(loaders[-1]).__name__} would then replace"
+        return (
+            f"sets the data loader, which {type(loaders[-1]).__name__} would then replace. Use "
+            "only one of them"
+        )
     if isinstance(part, stock.GDumbPlugin) and loaders:
-        return f"chooses the training images, and so does {type(loaders[-1]).__name__}"
+        return (
+            f"chooses the training images, and so does {type(loaders[-1]).__name__}. Use only one "
+            "of them"
+        )
     if isinstance(part, (*_OWN_LOADER, *_OWN_GRADIENTS)) and distributed.world_size() > 1:
         return "has its own data loader or gradients, and works with one process only"
     return None
@@ -75,7 +87,10 @@ def _for_model(part: Any, strategy: "CheckedCalls") -> str | None:
     if isinstance(part, _NCM) and not by_means:
         return _OWN_HEAD
     if isinstance(part, _TRAINED_HEAD) and (by_means or isinstance(head, SolvedHead)):
-        return "corrects the trained head, and this model predicts with another"
+        return (
+            "corrects the trained head, but this model predicts from class statistics or class "
+            "means, so the correction would have no effect"
+        )
     if isinstance(part, stock.CWRStarPlugin) and not (
         part.model is model and isinstance(head, nn.Linear) and part.get_cwr_layer() is head
     ):
@@ -85,7 +100,10 @@ def _for_model(part: Any, strategy: "CheckedCalls") -> str | None:
     if isinstance(part, stock.RWalkPlugin | stock.MIRPlugin) and (
         strategy.options.TRAINS_FIRST_TASK_ONLY or not strategy.options.TAKES_STEPS
     ):
-        return "needs training steps in every task, and this strategy takes none in some"
+        return (
+            "needs training steps in every task, but this strategy trains on the first task "
+            "only, or not at all"
+        )
     if isinstance(part, _RESTARTING) and (
         (isinstance(model, PromptModel) and strategy.needs_boundaries)
         or by_means

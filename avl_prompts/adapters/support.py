@@ -1,4 +1,4 @@
-"""Fit a strategy's plugins and metrics from Avalanche with their adapters, or refuse them."""
+"""Apply the adapters to a strategy's plugins and metrics, and refuse the unsupported ones."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache

@@ -1,4 +1,4 @@
-"""Recognise a backbone again, without storing it."""
+"""Check that a backbone is the one that a checkpoint was trained on, without storing it."""
 
 import hashlib
 from typing import Any

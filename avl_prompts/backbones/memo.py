@@ -1,4 +1,4 @@
-"""What the frozen weights alone made of the batch in hand."""
+"""Reuse the frozen backbone's results for the current batch."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class BatchMemo:
-    """Results for one tensor, known by identity. Changing it in place ends their use."""
+    """Caches results for one tensor object, until that tensor is changed in place."""
 
     def __init__(self) -> None:
         self.hold(None)

@@ -35,10 +35,10 @@ class Rotary(nn.Module):
         table = self.table[:, None] if rows is None else self.table[:, rows]
         if table.shape[2] != tokens.shape[1]:
             raise ValueError(
-                f"A backbone with rotary positions needs the place of each token, but it got "
-                f"{tokens.shape[1]} tokens where an image has {table.shape[2]}. Pass further "
-                "tokens as prompts=. With keep_patches below 1, pass the very tensor that embed "
-                "returned, not a copy or a part of it."
+                "A backbone with rotary position embeddings must know the position of each "
+                f"token, but it got {tokens.shape[1]} tokens where an image has {table.shape[2]}. "
+                "Pass extra tokens as prompts=. With keep_patches below 1, pass the same tensor "
+                "that embed returned, not a copy or a slice of it."
             )
         return table if prompts is None else _prepend_unrotated(table, prompts.shape[-2])
 

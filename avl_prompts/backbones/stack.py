@@ -1,4 +1,4 @@
-"""All of a ViT's blocks in a row: at once, a few images at a time, or compiled."""
+"""Run all of a ViT's blocks: on the whole batch, on a few images at a time, or compiled."""
 
 from collections.abc import Callable, Mapping
 from functools import cache

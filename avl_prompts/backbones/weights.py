@@ -72,8 +72,9 @@ def _check_statistics_are_known(architecture: str) -> None:
     configs: list[Any] = [timm.get_pretrained_cfg(name) for name in names]
     if len({(tuple(config.mean), tuple(config.std)) for config in configs}) > 1:
         raise ValueError(
-            f"The weights of {architecture} differ in how they normalise pixels. Name those that "
-            f"the file holds or was trained from, such as {names[0]}@FILE."
+            f"The pretrained versions of {architecture} differ in how they normalise pixels. Add "
+            "the tag of the version that the file holds or was fine-tuned from, as in "
+            f"{names[0]}@FILE."
         )
 
 

@@ -1,4 +1,4 @@
-"""The `avl-prompts` command: its errors and its exit."""
+"""The entry point of `avl-prompts`, which turns errors and signals into exit statuses."""
 
 import os
 import shlex

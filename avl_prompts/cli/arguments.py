@@ -33,7 +33,7 @@ class _Configured(TypedSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Run(_Configured):
-    """Train one method through a stream of tasks, and evaluate it after each."""
+    """Train one method on a stream of tasks, and evaluate it after each."""
 
     method: Positional[str] = ""
     seed: int = 0
@@ -44,14 +44,15 @@ class Run(_Configured):
 class Compare(_Configured):
     """Run several methods and seeds on one stream, or tune their options over a grid.
 
-    Quote a method to give it options of its own. Finished runs are kept.
+    To give one method its own options, put them in quotes with its name, as in "ewc --lr 3e-5".
+    Runs that have already finished in --out are not repeated.
     """
 
     methods: Positional[tuple[str, ...]] = ()
     seeds: tuple[int, ...] = (0,)
-    """One run of each method for each."""
+    """Run every method once with each of these seeds."""
     class_order_seeds: tuple[int, ...] = ()
-    """Repeat every run in each of these class orders."""
+    """Repeat every run with the classes shuffled by each of these seeds."""
 
 
 class Command(Protocol):

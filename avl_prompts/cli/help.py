@@ -36,8 +36,11 @@ _EXAMPLES = {
   avl-prompts compare --config experiment.toml
   avl-prompts compare --resume --out runs/b""",
 }
-_GRID = "Try these values of any option on validation images, and name each method's best."
-_SWITCH = "With True, --help lists its options."
+_GRID = (
+    "Try each of these values of an option on validation images, and print the best settings of "
+    "each method."
+)
+_SWITCH = "Add this plugin to the method. With True, --help also lists its options."
 _FIRST = ("data", "out", "config", "seed", "seeds", "class_order_seeds")
 _METHODS_OWN = {"backbone", *PromptOptions.flags()} - {"device", "precision", "compile"}
 _Defaults = Mapping[Method, Mapping[str, Any]]

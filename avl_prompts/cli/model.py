@@ -16,11 +16,11 @@ from avl_prompts.text import as_csv_path, as_csv_text, printable
 @dataclass(frozen=True, kw_only=True)
 class _OnModel:
     folder: Positional[Annotated[Path, arg(metavar="RUN")]]
-    """The folder of a run, of teach or of strategy.save."""
+    """A folder with a trained model, as written by run, teach or strategy.save."""
     method: str | None = None
-    """Your own strategy as FILE.py:CLASS or MODULE:CLASS, if the model is that method's."""
+    """Your own strategy as FILE.py:CLASS or MODULE:CLASS, if it trained the model."""
     backbone: str | None = None
-    """The backbone's name, if it has moved. Unset: the one that the checkpoint names."""
+    """The backbone's name or path, if its weights have moved. Unset: the one in the checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Predict(_OnModel):
     images: Positional[tuple[Path, ...]]
     """Image files, or folders to search for them."""
     top_k: int = 1
-    """How many classes to print for each image, one on a row and the most probable first."""
+    """How many classes to print for each image, one per row and the most probable first."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto is CUDA where there is one."""
 
@@ -74,7 +74,7 @@ class Teach(_OnModel):
     """Add new classes, or more images of known ones, to a copy of a trained model."""
 
     data: Path
-    """It holds one folder of images for each class. A known class is matched by its name."""
+    """A folder with one sub-folder of images per class. Known classes are matched by name."""
     out: Path
     """A new or empty folder for the taught model."""
     solve_head: bool = False

@@ -1,4 +1,4 @@
-"""The command `report`. It loads its libraries only when it runs."""
+"""The `report` command. It loads its libraries only when it runs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +13,18 @@ class Report:
     """Tabulate and plot finished runs, in the terminal and as Markdown, CSV and LaTeX."""
 
     folders: Positional[tuple[Path, ...]]
-    """Folders of run or compare. They are searched for results.json."""
+    """Output folders of run or compare. They are searched for results.json files."""
     out: Path | None = None
-    """Where the files go. Unset: report/ in the first folder."""
+    """The folder for the report. Unset: report/ in the first folder."""
     overwrite: bool = False
-    """Replace an earlier report's files, and remove those of them that this one lacks."""
+    """Replace an earlier report, and remove any of its files that this one does not write."""
     mean_over_orders: bool = False
-    """Let any runs that differ in their class order share a row, as those of --class-order-seeds
-    always do."""
+    """Average runs that differ only in their class order in one row. Runs that were made with
+    --class-order-seeds always are."""
     methods: tuple[str, ...] = ()
-    """Show only these, in this order. Each is a method, or one row's whole name in quotes."""
+    """Show only these methods, in this order. To choose one row, quote its whole name."""
     width: float | None = None
-    """The pictures' width in inches. Unset: a column of 3.25, or a page of 6.75 for many rows."""
+    """The plots' width in inches. Unset: 3.25 (one column), or 6.75 if there are many rows."""
 
     def __post_init__(self) -> None:
         if not self.folders:
@@ -39,7 +39,7 @@ class Report:
 
         console, (runs, others) = terminal(), find_runs(self.folders)
         for path in others:
-            console.print(f"Skipped {path}, which is not a run's", soft_wrap=True)
+            console.print(f"Skipped {path}, which is not a run's results file", soft_wrap=True)
         protocols = with_methods(group_runs(runs, self.mean_over_orders), self.methods)
         for protocol in protocols:
             console.print(formats.terminal(protocol))

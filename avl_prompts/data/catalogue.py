@@ -1,4 +1,4 @@
-"""The datasets that have a name. Light to import, so that a wrong one is refused at once."""
+"""The datasets that have a name. Imports no torch, so that a wrong one is refused at once."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ CLASS_SIZES = {
 }
 """By label, the numbers of training and test images."""
 PAPERS_EPOCHS = 2.56
-"""The papers' task-free stream: 1,000 batches of 128, from CIFAR-100's 50,000 images."""
+"""The contrastive prompt's stream: 1,000 batches of 128, from CIFAR-100's 50,000 images."""
 CACHE_MB = 8192
 """The default limit of the cache of decoded images."""
 
@@ -20,6 +20,8 @@ def check_source(source: str | Path, test_list: str | Path | None) -> None:
     if source not in NAMES and not Path(source).expanduser().is_dir():
         raise ValueError(f"The data {str(source)!r} is not a folder, or one of {', '.join(NAMES)}")
     if test_list is not None and source != "imagenet-r":
-        raise ValueError("A test list is for imagenet-r, which has no split of its own")
+        raise ValueError(
+            "A test list can be given only for imagenet-r, which has no official split"
+        )
     if test_list is not None and not Path(test_list).expanduser().is_file():
         raise ValueError(f"The test list {test_list} is not a file")

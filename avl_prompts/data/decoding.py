@@ -144,7 +144,10 @@ def _with_8_bits(
     if values is None:
         return image
     if (own := _depth_of(values)) > (depth := depth or own):
-        raise ValueError(f"{name} has {own}-bit values, and is to be read as {depth}-bit")
+        raise ValueError(
+            f"{name} has {own}-bit values, which do not fit the bit depth of {depth} that is in "
+            "use. Scale its values down, or train with a larger bit_depth."
+        )
     pixels = values >> depth - 8
     if image.mode == "RGBA":
         pixels[..., 3] = values[..., 3] >> _depth_of(values[..., 3]) - 8

@@ -1,4 +1,4 @@
-"""Find the image files below a folder, and note what is passed over."""
+"""Find the image files below a folder, and note what is skipped."""
 
 import unicodedata
 from pathlib import Path
@@ -36,7 +36,9 @@ class FileFinder:
         """At any depth, sorted by name."""
         if folder not in self._images:
             if folder.is_symlink() and any(folder.samefile(above) for above in folder.parents):
-                raise ValueError(f"{folder} is a link to a folder that it is in")
+                raise ValueError(
+                    f"{folder} is a link to a folder that contains it. Remove the link."
+                )
             self._images[folder] = files = []
             self._subfolders[folder] = subfolders = []
             for path in self._entries(folder):
@@ -54,7 +56,10 @@ class FileFinder:
         paths = [path for path in self.folders(parent) if path not in leaving]
         classes = {plain_name(path.name): list(self.images(path)) for path in paths}
         if len(classes) < len(paths):
-            raise ValueError(f"Two class folders in {parent} differ only in how accents are stored")
+            raise ValueError(
+                f"Two class folders in {parent} have names that differ only in how accents are "
+                "stored. Merge them, or rename one."
+            )
         if len(classes) < 2:
             raise ValueError(
                 f"{parent} must hold two or more class folders, and has {len(classes)}"

@@ -1,4 +1,4 @@
-"""Read whole minibatches from our own images, past Avalanche's wrappers of single items."""
+"""Read whole minibatches from our own images, bypassing Avalanche's per-item wrappers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -34,8 +34,9 @@ class Conversion:
                 raise FloatingPointError("An image holds non-finite values")
             if self.checks_range and not is_pixel_range(low, high):
                 raise ValueError(
-                    f"This run takes float images as pixels, and one runs from {low:g} to "
-                    f"{high:g} on a scale of 0 to 1. Say what they are with float_images=."
+                    "This run takes float images as pixels in [0, 1], but one has values from "
+                    f"{low:g} to {high:g} on that scale. Pass float_images='prepared', or the "
+                    "Normalize that the images went through."
                 )
         return as_uint8(image, self.shape)
 

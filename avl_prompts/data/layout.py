@@ -31,8 +31,9 @@ def find_layout(root: Path, finder: FileFinder) -> Layout:
         return _without_splits(root, tests, finder)
     if not tests and others:
         raise ValueError(
-            f"Cannot tell whether {trains[0]} is a class or holds the classes, beside "
-            f"{others[0].name}. Pass that folder itself, or name the test folder test or val."
+            f"Cannot tell whether {trains[0]} is one class beside {others[0].name}, or holds the "
+            "training classes. If it holds them, pass it as the data, or name the test folder "
+            "test or val."
         )
     train = _classes(trains[0], finder)
     labelled = [path for path in tests if _is_labelled(path, train, finder)]
@@ -42,7 +43,7 @@ def find_layout(root: Path, finder: FileFinder) -> Layout:
         return Layout(trains[0], train, None, notes)
     test = _classes(labelled[0], finder)
     if unknown := sorted(test.keys() - train.keys()):
-        raise ValueError(f"{labelled[0]} has classes that training lacks: {unknown}")
+        raise ValueError(f"{labelled[0]} has classes that the training folder lacks: {unknown}")
     if missing := sorted(train.keys() - test.keys()):
         raise ValueError(f"{labelled[0]} lacks these training classes: {missing}")
     return Layout(trains[0], train, test, notes, labelled[0])
@@ -97,9 +98,9 @@ def _classes(
         inner = {path.name.lower() for path in finder.folders(folder)}
         if folder not in leaving and inner & set(_TRAIN) and inner & set(_TEST):
             raise ValueError(
-                f"{folder} holds splits, so it is not one class. Pass that folder, or put the "
-                "class folders inside train/ and test/. If it is a domain, use --scenario domain, "
-                "or domains=True in load_images."
+                f"{folder} holds train and test folders, so it is not one class. Pass that folder "
+                "as the data, or put the class folders inside train/ and test/. If it is a "
+                "domain, use --scenario domain, or domains=True in load_images."
             )
     return finder.classes(parent, leaving)
 

@@ -1,4 +1,4 @@
-"""The order of a stream's classes or domains. Light to import."""
+"""The order of a stream's classes or domains. Imports no torch."""
 
 import random
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The papers' datasets, each read from its own layout."""
+"""CIFAR-100, ImageNet-R, TinyImageNet and CUB-200, each read from its own layout."""
 
 import hashlib
 import re
@@ -44,7 +44,10 @@ def cifar100(folder: Path) -> ImageData:
     try:
         train, test = (CIFAR100(folder.parent, train=train) for train in (True, False))
     except RuntimeError as error:
-        raise ValueError(f"{folder} is not a whole CIFAR-100. Move it away to get one.") from error
+        raise ValueError(
+            f"{folder} is an incomplete or damaged CIFAR-100. Move it away, and a new copy will "
+            "be unpacked or downloaded."
+        ) from error
     splits = (
         Images(list(split.data.transpose(0, 3, 1, 2)), split.targets, torch.from_numpy)
         for split in (train, test)

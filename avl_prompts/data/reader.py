@@ -1,4 +1,4 @@
-"""Bring the images of any dataset onto the one path that leads to the backbone."""
+"""Convert the images of any dataset into the one form that the backbone's preprocessing takes."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""A run's TensorBoard events, with tags under which any two runs overlay."""
+"""A run's TensorBoard events, tagged so that the curves of any two runs share a plot."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ _TEXTS = ("method", "data", "scenario", "backbone", "precision")
 
 
 class Board(TensorboardLogger):
-    """Avalanche's tags count updates, which differ between methods. These two count tasks."""
+    """Also logs accuracy and forgetting by task, since step counts differ between methods."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, filename_suffix=EVENTS_SUFFIX)

@@ -1,4 +1,4 @@
-"""From the methods, seeds, grids and shared flags of a comparison to its runs. Light to import."""
+"""Expand a comparison's methods, seeds, grids and shared flags into runs. Imports no torch."""
 
 import hashlib
 import re
@@ -21,7 +21,7 @@ _NAME_LENGTH = 80
 
 @dataclass(frozen=True)
 class Candidate:
-    """An entry with one combination of its grid. It is run with every seed and class order."""
+    """A method at one point of its grid. It is run with every seed and class order."""
 
     entry: Entry
     chosen: dict[str, Any]
@@ -93,7 +93,11 @@ def why_not_shared(
         lacks = not {*plugins} - {"statistics"}
     else:
         lacks = group in PLUGINS.keys() - {"statistics", *plugins} and name != "enabled"
-    refusal = f"The method {method.name} takes {as_typed(flag)} only in quotes with its name."
+    refusal = (
+        f"The method {method.name} does not have the plugin or the drift limit that "
+        f"{as_typed(flag)} tunes. To add that part, give one of its options in quotes with the "
+        "method's name."
+    )
     return refusal if lacks else None
 
 
@@ -108,7 +112,10 @@ def _candidates(
     if is_sweep and any(
         own.get("validation") is False for own in (flags, *(e.flags for e in entries))
     ):
-        raise ValueError("A grid is always run on validation images, so it cannot have them off")
+        raise ValueError(
+            "A grid is always run on validation images. Leave out --no-validation, or validation "
+            "= false."
+        )
     shared, grid = split_grid(without_defaults(flags))
     shared |= {"validation": True} if is_sweep else {}
     found: dict[str, Candidate] = {}
@@ -117,7 +124,8 @@ def _candidates(
             run = candidate.settings
             if found.setdefault(run.out.name.lower(), candidate).settings != run:
                 raise ValueError(
-                    f"Two methods would share the folder {run.out}. Rename one's class."
+                    f"Two methods would share the folder {run.out}. Rename the class of one of "
+                    "them."
                 )
     for flag in (*shared, *grid):
         reasons = [
@@ -137,7 +145,10 @@ def _of_entry(entry: Entry, shared: dict[str, Any], grid: dict[str, Any]) -> Ite
     """Its own value or grid for an option takes the place of a shared one."""
     method, (fixed, own_grid) = entry.method, split_grid(entry.flags)
     if {"out", "seed"} & fixed.keys() or "seed" in shared:
-        raise ValueError(f"{method.name} cannot have an --out or a --seed of its own")
+        raise ValueError(
+            f"{method.name} cannot have an --out or a --seed of its own. Give the folder and the "
+            "seeds once, for the whole command."
+        )
     for reason in filter(None, (why_refused(method, flag) for flag in own_grid)):
         raise ValueError(reason)
     axes = {k: v for k, v in grid.items() if k not in fixed and not why_refused(method, k)}

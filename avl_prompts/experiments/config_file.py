@@ -1,4 +1,4 @@
-"""Read a TOML file of methods and options. Light to import."""
+"""Read a TOML file of methods and options. Imports no torch."""
 
 import tomllib
 from collections.abc import Mapping, Sequence

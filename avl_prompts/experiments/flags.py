@@ -1,4 +1,4 @@
-"""From a method and flags by name to a run's checked settings. Light to import."""
+"""Check a method's flags, and build a run's settings from them. Imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import fields, make_dataclass
@@ -21,7 +21,7 @@ _DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
 
 class Words(tuple[str, ...]):
-    """A flag's value as it was typed. Its type depends on the method."""
+    """A flag's value as it was typed, left unparsed because its type depends on the method."""
 
 
 def settings_for(method: Method, flags: Mapping[str, Any]) -> RunSettings:
@@ -82,17 +82,29 @@ def _check(given: RunSettings, settings: RunSettings) -> None:
     if given.consolidate_every and not any(
         hasattr(p, "consolidate_every") for p in plugins.values()
     ):
-        raise ValueError(f"The method {method.name} has nothing to consolidate")
+        raise ValueError(
+            f"The method {method.name} has nothing to consolidate: --consolidate-every is for the "
+            "projection and contrast plugins. Leave it out, or add one of them."
+        )
     for flag in flags if stream.has_boundaries else ():
         if flag.endswith(("consolidate_every", "recent_batches")):
-            raise ValueError(f"{as_typed(flag)} is for online and task-free runs")
+            raise ValueError(
+                f"{as_typed(flag)} is for online and task-free runs. Leave it out, or pass "
+                "--scenario online or --scenario task-free."
+            )
     if not stream.has_boundaries and flags.get("prompts.drift_limit") not in (None, "off"):
-        raise ValueError(f"--scenario {settings.scenario} has no tasks for --prompts.drift-limit")
+        raise ValueError(
+            f"--scenario {settings.scenario} has no tasks, and --prompts.drift-limit acts at the "
+            "end of each task. Leave it out."
+        )
     if not method.is_ours:  # Its constructor may set more, so it is checked once it is built.
         return
     options = method.options.of(settings.keywords())
     if getattr(options, "image_prompt_length", 1) == 0 and plugins.keys() - {"statistics"}:
-        raise ValueError("Projection and the contrast act on the image prompt, which is empty")
+        raise ValueError(
+            "Gradient projection and the contrastive loss act on the image prompt, but its "
+            "length is 0. Raise --clip.image-prompt-length, or leave those plugins out."
+        )
     if options.needs_boundaries and not (stream.has_boundaries or options.TAKES_WHOLE_STREAM):
         raise ValueError(
             f"{options.needs_boundaries} needs task boundaries, which --scenario "

@@ -97,9 +97,9 @@ class OutputFolder:
             saved.append(self.main.checkpoint)
         if saved:
             raise FileExistsError(
-                f"{saved[0]} holds a model from strategy.save, which a run may neither replace "
-                f"nor leave in front of its own. Choose another --out, or move {MANIFEST} and its "
-                "tensors file away."
+                f"{saved[0]} holds a model from strategy.save, which this run would replace, or "
+                "which would be loaded in place of the run's own. Choose another --out, or move "
+                f"{MANIFEST} and its tensors file away."
             )
 
     def refuse_earlier_run(self, changes: str = "") -> None:

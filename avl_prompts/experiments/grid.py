@@ -1,4 +1,4 @@
-"""The combinations of values that a sweep tries. Light to import."""
+"""The combinations of values that a sweep tries. Imports no torch."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -22,9 +22,15 @@ def split_grid(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         if flag in fixed:
             raise ValueError(f"Give {as_typed(flag)} or {as_typed(GRID + flag)}, and not both")
         if flag in ("seed", "seeds", "class_order_seeds"):
-            raise ValueError(f"A winner is chosen by the mean over seeds, so no grid takes {flag}")
+            raise ValueError(
+                f"A grid cannot vary {flag}, because the best settings are chosen by their mean "
+                "over seeds. Use --seeds or --class-order-seeds."
+            )
         if flag in _NO_CHOICE:
-            raise ValueError(f"{as_typed(flag)} is no setting to tune, so it cannot be in a grid")
+            raise ValueError(
+                f"{as_typed(flag)} is no setting to tune, so it cannot be in a grid. Give it one "
+                "value, without --grid."
+            )
     return fixed, grid
 
 

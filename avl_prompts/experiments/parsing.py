@@ -1,4 +1,4 @@
-"""Read words as they are typed on the command line. Light to import."""
+"""Split a command line into methods and their flags. Imports no torch."""
 
 import shlex
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from avl_prompts.experiments.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class TypedSettings(Settings):
-    """No flag is required, since a file may give it."""
+    """The settings as typed. No flag is required, since a file may give it."""
 
     data: str = ""
     out: Path = Path()

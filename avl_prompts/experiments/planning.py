@@ -1,4 +1,4 @@
-"""From a command's arguments, its --config and what it resumes, to its runs. Light to import."""
+"""Merge a command's arguments, its --config and what it resumes into runs. Imports no torch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -35,11 +35,17 @@ def plan_run(
         raise ValueError(f"run needs one method{several}")
     (entry,) = request.entries
     if {"out", "seed"} & entry.flags.keys():
-        raise ValueError(f"{entry.method.name} cannot have an --out or a --seed of its own")
+        raise ValueError(
+            f"{entry.method.name} cannot have an --out or a --seed of its own. Give the folder "
+            "and the seeds once, for the whole command."
+        )
     merged = overriding(entry.flags, request.flags)
     seeds = checked("seed", merged.pop("seeds", [0]), tuple[int, ...])
     if len(seeds) != 1 or merged.pop("class_order_seeds", None) or has_grid(merged):
-        raise ValueError("Several seeds, class_order_seeds and a grid are for compare")
+        raise ValueError(
+            "Several seeds, class_order_seeds and a grid are for compare. Use avl-prompts "
+            "compare, or give run one --seed and no grid."
+        )
     return replace(settings_for(entry.method, {"seed": seeds[0]} | merged), **request.inherited)
 
 

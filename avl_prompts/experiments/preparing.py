@@ -1,4 +1,4 @@
-"""From a run's settings to its data, strategy and plan. Nothing is written here."""
+"""Load the data, build the strategy and plan the stream of a run. Nothing is written here."""
 
 import random
 from dataclasses import dataclass, replace

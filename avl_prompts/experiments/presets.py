@@ -1,4 +1,4 @@
-"""What fills the flags that a user leaves unset: presets, scenarios and datasets. Light to import.
+"""Fill unset flags from the preset, the scenario and the dataset. Imports no torch.
 
 A method's `PRESETS` add to each of those here, under the same name.
 """
@@ -31,7 +31,7 @@ _SMALL = {  # A size that a CPU finishes in minutes.
     "epochs": 2,
     "min_crop_area": 0.3,
 }
-_DATASETS: dict[str, dict[str, Any]] = {  # Where the papers' settings differ from CIFAR-100's.
+_DATASETS: dict[str, dict[str, Any]] = {  # Where a dataset's settings differ from CIFAR-100's.
     "digits": {"min_crop_area": 0.8, "flip": False},  # Part of a digit, or its mirror, is none.
     "cub200": {"tasks": 5},
     "tiny-imagenet": {"epochs": 5},

@@ -1,4 +1,4 @@
-"""Take a prepared run through its plan, with a checkpoint after every piece of it."""
+"""Train and evaluate a prepared run, recording its results and saving checkpoints on the way."""
 
 import platform
 import time

@@ -1,4 +1,4 @@
-"""What a user asks for, on the command line, in Python or in a file. Light to import."""
+"""What a user asks for, on the command line, in Python or in a file. Imports no torch."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

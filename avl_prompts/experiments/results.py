@@ -1,4 +1,4 @@
-"""`results.json`. Light to import."""
+"""Read and write `results.json`. Imports no torch."""
 
 import json
 import platform
@@ -84,7 +84,8 @@ class Results:
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or not a run's results ({error})") from error
         raise ValueError(
-            f"{path} is in format {stored['format_version']}: it needs a newer release"
+            f"{path} is in format {stored['format_version']}: it needs a newer release of "
+            "avl-prompts"
         )
 
 

@@ -48,7 +48,9 @@ def run(
     if not (settings.overwrite or settings.resume or keep_finished):
         on_main(folder.refuse_earlier_run)
     if settings.class_order_seed == USUAL_SEED and not settings.class_order:
-        console.print(f"For the papers' order with the seed {USUAL_SEED}, add --class-order numpy")
+        console.print(
+            f"For iCaRL's class order with the seed {USUAL_SEED}, add --class-order numpy"
+        )
     console.print("Loading the images and the backbone")
     goes_on = settings.resume or (keep_finished and not settings.overwrite)
     prepared = (goes_on and _as_begun(settings, folder)) or prepare(settings)

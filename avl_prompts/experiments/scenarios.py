@@ -1,6 +1,6 @@
 """How each scenario presents the data: what to train on, and what to evaluate afterwards.
 
-Light to import. The streams, which need Avalanche, are imported when one is made.
+Imports no torch. The streams, which need Avalanche, are imported when one is made.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The settings of a run. Light to import, so that the command line answers at once."""
+"""The settings of a run. Imports no torch, so that the command line answers at once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -17,21 +17,21 @@ DEFAULTS_VERSION = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The flags that belong to no one method or plugin. None leaves one to the method or preset."""
+    """The general flags. Where one is None, the method or the preset chooses its value."""
 
     data: str
     """digits, cifar100, imagenet-r, tiny-imagenet, cub200, or a folder of class folders."""
     out: Path
     """The folder for the results."""
     preset: Literal["paper", "paper-dino", "paper-sam", "small"] | None = None
-    """Fills unset options. paper: the papers' settings, also with their DINO or SAM backbone.
-    small: a subset and a ViT-Tiny, for a CPU."""
+    """Fills unset options. paper: the setup of the Prompt Gradient Projection paper, also with its
+    DINO or SAM backbone. small: few images and a small backbone, for a CPU."""
     scenario: Literal["class", "task", "domain", "online", "task-free"] = "class"
-    """task: test images come with their task. domain: each task is a domain. online: one pass, with
-    no boundaries. task-free: classes fade in and out."""
+    """class: class-incremental. task: test images come with their task label. domain: each task is
+    a domain. online: one pass, with no task boundaries. task-free: classes fade in and out."""
     tasks: int | None = None
-    """The number of tasks, or task-free of evaluations. Unset: 10, for cub200 5, or fewer so that
-    each has two classes."""
+    """The number of tasks, or of evaluations in a task-free run. Unset: 10 (5 for cub200), or
+    fewer, so that every task has at least two classes."""
     first_task_classes: int | None = None
     """The number of classes in the first task."""
     shots: int | None = None
@@ -39,65 +39,67 @@ class Settings:
     domains: tuple[str, ...] | None = None
     """The domains to learn, in order. Unset: all."""
     class_order: ClassOrder | None = None
-    """Shuffle the classes as most papers do (seed 1993)."""
+    """Shuffle the classes as iCaRL does (seed 1993)."""
     class_order_seed: int | None = None
     """Shuffle the classes or domains with this seed."""
     first_classes: int | None = None
-    """Use only the first so many classes."""
+    """Use only this many classes, from the first."""
     train_per_class: int | None = None
-    """Use only so many training images of each class."""
+    """Use only this many training images of each class."""
     test_per_class: int | None = None
-    """Use only so many test images of each class."""
+    """Use only this many test images of each class."""
     validation: bool = False
-    """Evaluate on a fifth of the training images, or on those after --train-per-class."""
+    """Evaluate on held-out training images: a fifth, or those that --train-per-class leaves out."""
     split: Literal["stable", "exact"] | None = None
-    """How a folder without test images is divided."""
+    """How a folder without test images is split. stable: an image keeps its split when files are
+    added. exact: exactly a fifth of each class is held out. Unset: stable."""
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
-    """The real depth of a folder's 16-bit files."""
+    """The bits that a folder's 16-bit files really use."""
     test_list: Path | None = None
-    """imagenet-r: a file that lists the test images."""
+    """A file that lists imagenet-r's test images."""
     backbone: str | None = None
-    """A timm ViT, or for CLIP ARCHITECTURE/WEIGHTS. Also NAME@FILE or local-dir:PATH."""
+    """The name of a timm ViT, or for CLIP open_clip's ARCHITECTURE/WEIGHTS. For local weights, use
+    NAME@FILE or local-dir:PATH."""
     image_size: int | None = None
-    """The side of the images. Unset: the backbone's own."""
+    """Resize images to this side, in pixels. Unset: the backbone's own."""
     epochs: float | None = None
-    """Epochs per task, or a task-free stream's length."""
+    """Epochs per task, or of a whole task-free stream."""
     batch_size: int | None = None
-    """Images per step."""
+    """Images per training step."""
     lr: float | None = None
     """The learning rate."""
     min_crop_area: float | None = None
-    """A training crop's least area."""
+    """The smallest share of an image's area that a random training crop covers."""
     flip: bool | None = None
-    """Flip training images."""
+    """Flip training images horizontally at random."""
     test_crop: float | None = None
     """The share of each side that test images keep."""
     keep_patches: float | None = None
-    """The share of patches to train on."""
+    """Train faster on this random share of each image's patches."""
     consolidate_every: int | None = None
-    """Online and task-free: updates per plugin stage."""
+    """In online and task-free runs, plugins do their end-of-task work every so many steps."""
     recent_batches: int | None = None
-    """Online and task-free: the minibatches whose classes are in the loss."""
+    """In online and task-free runs, the loss covers the classes of this many recent minibatches."""
     final_only: bool = False
-    """Evaluate only at the end, without forgetting."""
+    """Evaluate only at the end. Forgetting is then not measured."""
     analyses: bool = False
-    """Write figures of the features to TensorBoard."""
+    """Plot analyses of the features in TensorBoard."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
-    """The format of the frozen weights."""
+    """The number format of the frozen backbone."""
     compile: bool = False
-    """Compile the frozen backbone."""
+    """Run the frozen backbone through torch.compile."""
     workers: int = 0
     """Processes that load images."""
     cache_mb: int = CACHE_MB
-    """Disk space for decoded images."""
+    """MiB of disk for caching decoded images."""
     download_dir: Path | None = None
-    """Where a named dataset is kept, or found."""
+    """Where a named dataset is found or downloaded."""
     save_every: int = 500
-    """Task-free: updates per checkpoint."""
+    """Steps between checkpoints in a task-free run."""
     resume: bool = False
-    """Go on with what is in --out. It needs no other flag."""
+    """Continue the interrupted work in --out, with the settings that are stored there."""
     overwrite: bool = False
     """Replace an earlier run once this one has finished."""
 

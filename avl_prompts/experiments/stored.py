@@ -1,4 +1,4 @@
-"""Read a stored run or comparison as a request, to repeat it or to go on with it. Light to import.
+"""Read a stored run or comparison as a request, to repeat or resume it. Imports no torch.
 
 A stored file never has a module imported: it can only choose among the installed methods and those
 that the user has named.
@@ -37,7 +37,9 @@ def find_stored(out: Path, command: str) -> Path:
     if found.get(command):
         return found[command][0]
     for other in filter(found.get, names):
-        raise ValueError(f"{out} is the folder of {other}. Use avl-prompts {other} --resume.")
+        raise ValueError(
+            f"{out} was written by avl-prompts {other}. Use avl-prompts {other} --resume."
+        )
     raise ValueError(
         f"{out} has no {COMPARISON if command == 'compare' else 'run.json'} that says what "
         "to resume. Check --out, or give the whole command, with its method and its --data."
@@ -56,12 +58,15 @@ def read_stored(path: Path, given: Request) -> Request:
             request = _run(upgraded_run_settings(content), given)
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"{path} is damaged, or not a run's or a comparison's ({error})"
+            f"{path} is damaged, or is not a run.json, results.json or comparison.json ({error})"
         ) from error
     for entry in given.entries:
         if entry.flags or entry.method not in [own.method for own in request.entries]:
             held = ", ".join(dict.fromkeys(own.method.name for own in request.entries))
-            raise ValueError(f"{path} is for {held}. Name no other method, and none with options.")
+            raise ValueError(
+                f"{path} is for {held}. Leave the methods out of the command, or name only these, "
+                "without options in quotes."
+            )
     return request
 
 
@@ -92,7 +97,7 @@ def changes_since(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 def _comparison(content: dict[str, Any], given: Request) -> Request:
     if content[_MARK] > _FORMAT or content["defaults_version"] > DEFAULTS_VERSION:
-        raise ValueError("This comparison needs a newer release")
+        raise ValueError("This comparison needs a newer release of avl-prompts")
     entries = []
     for stored in content["methods"]:
         known = _known(stored["name"], stored["defined_in"], given)
@@ -104,12 +109,15 @@ def _comparison(content: dict[str, Any], given: Request) -> Request:
 def _run(record: dict[str, Any], given: Request) -> Request:
     known = _known(record["method"], record.get("defined_in"), given)
     if record["defaults_version"] > DEFAULTS_VERSION:
-        raise ValueError("This run needs a newer release")
+        raise ValueError("This run needs a newer release of avl-prompts")
     flags, asked = _recorded_flags(record, known.method), set(map(option_of, given.flags))
     for flag in ("preset", "clip.preset"):
         value = flags.get(flag)
         if flag in asked and given.flags.get(flag, ...) not in (value, Words([str(value)])):
-            raise ValueError(f"A stored run leaves no option unset for {as_typed(flag)} to fill")
+            raise ValueError(
+                f"{as_typed(flag)} only fills unset options, and a stored run leaves no option "
+                "unset. Leave it out, or start a new run without --config."
+            )
     stream = SCENARIOS.get(given.flags.get("scenario", "")) or SCENARIOS[record["scenario"]]
     if stream.has_boundaries or "consolidate_every" in asked:
         flags = {k: v for k, v in flags.items() if not k.endswith("consolidate_every")}
@@ -151,8 +159,9 @@ def _known(name: str, defined_in: str | None, given: Request) -> Entry:
         return read_entry(name)
     place = f" from {defined_in!r}" if defined_in else ""
     raise ValueError(
-        f"The stored method {name!r}{place} is not installed, and a stored file never has code "
-        "imported. Name the method in the command, as FILE.py:CLASS or MODULE:CLASS."
+        f"The stored method {name!r}{place} is not installed, and code is never imported just "
+        "because a stored file names it. Name the method in the command, as FILE.py:CLASS or "
+        "MODULE:CLASS."
     )
 
 

@@ -1,6 +1,6 @@
-"""An option's value by its type: checked when it comes from a file, and spelt as on a command line.
+"""Check an option's value against its type, and spell it as on a command line.
 
-Light to import.
+Imports no torch.
 """
 
 from collections.abc import Sequence

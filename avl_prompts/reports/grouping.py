@@ -145,7 +145,10 @@ def _check_same_images(runs: Mapping[Path, Results]) -> None:
         if fingerprint := run.settings.get("data_fingerprint"):
             other, known = first.setdefault(run.settings["seed"], (path, fingerprint))
             if known != fingerprint:
-                raise ValueError(f"{other} and {path} were run on different images of one name")
+                raise ValueError(
+                    f"{other} and {path} name the same data, but were run on different images. "
+                    "Report them separately."
+                )
 
 
 def _own(run: Results) -> dict[str, Any]:

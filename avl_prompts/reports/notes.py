@@ -12,7 +12,7 @@ def notes_of(protocol: Protocol) -> str:
         *_repetitions(protocol),
         *_meanings(protocol),
         *_emphasis(protocol),
-        f"Times are on {' and '.join(machines)}, and inference is per image",
+        f"Times were measured on {' and '.join(machines)}, and inference time is per image",
         *(
             f"The runs of {v.label} come from several versions of its file"
             for v in protocol.variants
@@ -24,7 +24,8 @@ def notes_of(protocol: Protocol) -> str:
 
 
 def _repetitions(protocol: Protocol) -> list[str]:
-    note, orders = "Percentages, as mean ± sample standard deviation over seeds", protocol.orders
+    note = "Figures are percentages, as mean ± sample standard deviation over seeds"
+    orders = protocol.orders
     if len(orders) == 1:
         return [note]
     partial = [variant for variant in protocol.variants if len(variant.orders) < len(orders)]
@@ -39,9 +40,12 @@ def _meanings(protocol: Protocol) -> list[str]:
         return ["Average and final accuracy are both over all test images"]
     task = protocol.scenario.phase_name
     unknown = any(run.final_accuracy is None for v in protocol.variants for run in v.runs)
-    lacking = ["Older runs lack those two where their numbers of test images are not on record"]
+    lacking = [
+        "Older runs lack final and average incremental accuracy if they did not record their "
+        "numbers of test images"
+    ]
     return [
-        f"Average accuracy, forgetting and the gap weigh {task}s equally",
+        f"Average accuracy, forgetting and the gap to joint training weigh {task}s equally",
         f"Final accuracy weighs test images equally, and average incremental accuracy is its mean "
         f"over the evaluations after each {task}",
         *(lacking if unknown else ()),
@@ -50,5 +54,5 @@ def _meanings(protocol: Protocol) -> list[str]:
 
 def _emphasis(protocol: Protocol) -> list[str]:
     contenders = [variant for variant in protocol.variants if not variant.is_upper_bound]
-    aside = ", leaving joint aside" if len(contenders) < len(protocol.variants) else ""
+    aside = ", not counting joint training" if len(contenders) < len(protocol.variants) else ""
     return [f"The best measured figures are in bold{aside}"] if len(contenders) > 1 else []

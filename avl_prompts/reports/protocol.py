@@ -1,4 +1,4 @@
-"""The runs that share a table, and those that share a row of it."""
+"""A protocol is the runs that share a table, and a variant those that share one of its rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The papers' figures, and the runs that they may stand beside."""
+"""Published figures, and which runs are comparable with them."""
 
 import csv
 import re
@@ -12,7 +12,7 @@ from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments.presets import BACKBONES
 from avl_prompts.experiments.scenarios import SCENARIOS
 
-# The papers' weights, and our default, which was pretrained on the same images.
+# The presets' weights, and our default, which was pretrained on the same images.
 _PRESETS = {name: preset for preset, name in BACKBONES.items()} | {
     "vit_base_patch16_224.augreg_in21k": "paper",
     "ViT-B-16-quickgelu/openai": "paper",

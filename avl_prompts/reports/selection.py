@@ -1,4 +1,4 @@
-"""The rows that a user chose, in the order of choosing."""
+"""Keep the rows that `--methods` names, in that order."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -96,8 +96,11 @@ def _advice(folder: Path) -> str:
     if saved := [printable(str(run)) for run in runs if (run / "checkpoint" / MANIFEST).exists()]:
         return "\n  ".join(["Name one of the runs in it:", *saved])
     if runs:
-        return "Baselines do not save one, and other methods do after their first task."
-    return "Name the folder of a run, of teach or of strategy.save."
+        return (
+            "Baselines do not save one, and other methods save their first when their first task "
+            "ends."
+        )
+    return "Name a folder that run, teach or strategy.save wrote."
 
 
 def _state_digest(packed: Any) -> str:

@@ -32,6 +32,8 @@ def sole_writer(folder: Path) -> Iterator[None]:
     try:
         lock = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout:
-        raise BlockingIOError(f"Another run is writing to {folder}") from None
+        raise BlockingIOError(
+            f"Another run is writing to {folder}. Wait for it to end, or choose another folder."
+        ) from None
     with lock:
         yield

@@ -1,4 +1,4 @@
-"""Bring what release 0.1.0 stored to today's form."""
+"""Convert what release 0.1.0 stored to the current format."""
 
 import re
 from collections.abc import Iterable

@@ -32,9 +32,9 @@ class ClassNames:
         labels = {name: label for label, name in given.items()}
         for label, name in names.items():
             if known.get(label, name) != name:
-                _refuse(f"Label {label} has meant {known[label]!r}, and means {name!r}")
+                _refuse(f"Label {label} was {known[label]!r} until now, but is {name!r}")
             if name in labels and given.get(label) != name and uses[name] == 1:
-                _refuse(f"{name!r} has been label {labels[name]}, and is label {label}")
+                _refuse(f"{name!r} was label {labels[name]} until now, but is label {label}")
 
     def add(self, names: Mapping[int, str]) -> None:
         self.found = dict(names) | self.found

@@ -1,4 +1,4 @@
-"""Whether a strategy was built as a checkpoint's was."""
+"""Check that a strategy's settings match those of the checkpoint that it loads."""
 
 from collections.abc import Collection
 from functools import partial
@@ -86,7 +86,10 @@ def check_fits(strategy: "Saves", state: dict[str, Any], allow: Collection[str])
         )
     count, names = state["num_classes"], state["class_names"]
     if strategy.model.head.out_features < count:
-        raise ValueError(f"The checkpoint has {count} classes, more than the strategy's head")
+        raise ValueError(
+            f"The checkpoint has {count} classes, more than the strategy's head. Build the "
+            "strategy with at least that many."
+        )
     if strategy.options.TAKES_CLASS_NAMES and strategy.class_names[:count] != names:
         raise ValueError(f"class_names must begin with the checkpoint's: {names}")
     return activation

@@ -1,4 +1,4 @@
-"""Take in experiences: check their class names, and convert their items."""
+"""Prepare incoming experiences: check their class names, and convert their items."""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any

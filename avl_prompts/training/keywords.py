@@ -1,4 +1,4 @@
-"""The keywords of constructors: a subclass's own become options, and Avalanche keeps its own."""
+"""Turn the keywords of a subclass's constructor into options, and find Avalanche's keywords."""
 
 import inspect
 from collections.abc import Callable, Sequence

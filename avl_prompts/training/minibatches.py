@@ -1,4 +1,4 @@
-"""What every strategy does with a minibatch: load it, prepare it, and say which classes compete."""
+"""Load and prepare minibatches, and mask the logits of the classes that do not count."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +49,10 @@ class Minibatches(_Template):
             **self._loader_options(**kwargs),
         )
         if len(self.dataloader) == 0:
-            raise ValueError("With drop_last=True, this experience does not fill one minibatch")
+            raise ValueError(
+                "With drop_last=True, this experience does not fill one minibatch. Lower "
+                "train_mb_size, or pass drop_last=False."
+            )
 
     def make_eval_dataloader(self, **kwargs: Any) -> None:
         options = self._loader_options(**kwargs)

@@ -10,7 +10,7 @@ _FIRST_SCALE = 2.0**10  # torch's 2**16 would skip the first steps, and a task m
 
 
 class StepGuard:
-    """Reads nothing from the device in a step.
+    """Guards each step against non-finite numbers, without waiting for the device.
 
     From the first bad step on, no gradient reaches the weights or the optimizer's state, which so
     stay finite until `check` raises. In fp16 a gradient that overflows is no fault: its step is

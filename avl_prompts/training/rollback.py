@@ -1,4 +1,4 @@
-"""Take back the experience that an exception cut short."""
+"""Restore a strategy to the start of an experience that an exception interrupted."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from avl_prompts.training.base import Strategy
 
 @dataclass
 class _Call:
-    """How far a call of `train` has come, and what it would go back to."""
+    """How far a call of `train` has come, and the state that an exception would restore."""
 
     begun: int = 0
     between_experiences: bool = False
@@ -37,8 +37,8 @@ class RollsBack(Strategy):
             if call.begun:
                 error.add_note(
                     f"The strategy has kept {call.begun - (not call.between_experiences)} "
-                    "experience(s) of this call of train, and nothing of the next. Train on from "
-                    "that one."
+                    "experience(s) of this call of train, and is as it was before the next one. "
+                    "To continue, train from that next experience."
                 )
             raise
         finally:

@@ -1,4 +1,4 @@
-"""Which classes compete, in training and in evaluation."""
+"""Which classes the loss and the predictions cover. Those classes are said to compete."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -183,7 +183,7 @@ def _check_new_task_for_new_classes(earlier: Labels, labels: Labels) -> None:
     known = {task for _, task in earlier}
     if reused := sorted({task for _, task in labels - earlier if task in known}):
         raise ValueError(
-            f"scenario='task' needs a new task label for new classes, but task {reused[0]} came "
-            "before with others. Build the stream with task_labels=True (return_task_id=True for "
-            "the classic benchmarks)."
+            "scenario='task' needs a new task label for new classes, but the task label "
+            f"{reused[0]} was already used for other classes. Build the stream with "
+            "task_labels=True (return_task_id=True for the classic benchmarks)."
         )

@@ -168,7 +168,7 @@ def test_names_travel_with_every_kind_of_stream_and_are_checked(kind, method):
             assert strategy.class_names[y] == truth[x.numpy().tobytes()]
     steps = strategy.clock.train_iterations
     for call in (strategy.train, strategy.eval):
-        with pytest.raises(ValueError, match=r"has meant '\d+', and means '\d+'"):
+        with pytest.raises(ValueError, match=r"was '\d+' until now, but is '\d+'"):
             call(STREAMS[kind](renamed([*names[1:], "4"])))
     assert strategy.clock.train_iterations == steps
 
@@ -193,7 +193,7 @@ def test_a_users_own_wording_is_kept_and_a_shift_is_still_noticed():
     strategy.class_names = list("abcdef")
     strategy.eval(stream)
     assert strategy.class_names == list("abcdef")
-    with pytest.raises(ValueError, match="'green' has been label 1, and is label 0"):
+    with pytest.raises(ValueError, match="'green' was label 1 until now, but is label 0"):
         make(CLIPPrompt).eval(plain(renamed(COLOURS[1:7])).test_stream)
 
 

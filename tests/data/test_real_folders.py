@@ -191,7 +191,11 @@ def test_classes_that_sound_like_splits_stay_classes(tmp_path):
 
 @pytest.mark.parametrize(
     ("link", "target", "message"),
-    [("fox", "gone", "does not exist"), ("cat/3.png", "gone", "3.png"), ("cat/up", "..", "is in")],
+    [
+        ("fox", "gone", "does not exist"),
+        ("cat/3.png", "gone", "3.png"),
+        ("cat/up", "..", "a folder that contains it"),
+    ],
 )
 def test_a_bad_link_is_named(tmp_path, link, target, message):
     write(tmp_path, *each("{c}/{i}.png"))

@@ -162,7 +162,7 @@ def test_a_stored_run_is_repeated_exactly_and_differences_are_said(small, capsys
         ("--config first/run.json", "--out is required"),
         ("best --config first/run.json --out x", "is for l2p-pgp"),
         ("--config first/run.json --preset small --out x", "no option unset"),
-        ("--config first/checkpoint/checkpoint.json --out x", "not a run's"),
+        ("--config first/checkpoint/checkpoint.json --out x", "not a run.json"),
         ("--resume --out other", "Use avl-prompts compare --resume"),
         ("--resume --out x", "has no run.json"),
     ]:

@@ -250,7 +250,7 @@ def test_labels_that_change_their_meaning_are_refused():
     strategy = make(SinglePrompt)
     strategy.train(split_benchmark(digits.after(["cat", "dog"]), 1).train_stream)
     assert strategy.class_names == ["cat", "dog", "0", "1"]
-    with pytest.raises(ValueError, match="Label 0 has meant 'cat', and means '0'"):
+    with pytest.raises(ValueError, match="Label 0 was 'cat' until now, but is '0'"):
         strategy.train(split_benchmark(digits, 1).train_stream)
 
 
