@@ -23,14 +23,14 @@ from avl_prompts.text import printable, terminal
 
 
 class Comparison(dict[Path, Results]):
-    """The results of the finished runs, by folder."""
+    """What `compare` returns: a dictionary from each finished run's folder to its `Results`."""
 
     winners: list[Winner]
-    """Of a sweep, the best combination of each method. Without a grid there are none."""
+    """The best combination of options for each method in a sweep. It is empty without a `grid`."""
 
 
 class RunsFailed(ValueError):
-    """Some runs of a comparison failed. `finished` has the others' results, by folder."""
+    """Raised by `compare` if some runs failed. `finished` holds the `Comparison` of the others."""
 
     def __init__(self, finished: Comparison, failed: dict[Path, str]) -> None:
         lines = "".join(f"\n  {path}: {error}" for path, error in failed.items())
@@ -46,13 +46,18 @@ def run(
     config: str | Path | None = None,
     **options: Any,
 ) -> Results:
-    """Train one method through a stream, as `avl-prompts run` does.
+    """Train and evaluate one method on a stream, as `avl-prompts run` does.
 
     Args:
-        method: A method's name, or a strategy's class.
+        method: A method's name, such as "best", or a strategy's class.
+        data: A dataset's name, or a folder of images.
+        out: The folder for the results, the checkpoint and the TensorBoard events.
         config: A TOML file, or an earlier `run.json`. The other arguments override it.
-        options: The command's flags, such as `epochs=2`. A group of flags is a dictionary, as in
-            `prompts={"top_k": 1}`, and a plugin may be switched alone, as in `projection=True`.
+        **options: The command's flags, such as `epochs=2`. A group of flags is a dictionary, as in
+            `prompts={"top_k": 1}`. `projection=True` adds a plugin with its defaults.
+
+    Returns:
+        The contents of the run's `results.json`.
     """
     return show_run(plan_run(method, _flags(data=data, out=out, **options), config))
 
@@ -68,16 +73,25 @@ def compare(
     grid: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Comparison:
-    """Run several methods and seeds, as `avl-prompts compare` does. Returns results by folder.
+    """Run several methods and seeds on the same stream, as `avl-prompts compare` does.
 
     Args:
-        methods: Names or classes. One with options of its own is a pair, as in
-            `("ewc", {"lr": 3e-5})` or `("ewc", {"grid": {"lr": [1e-5, 1e-4]}})`.
-        seeds: One run of each method for each. By default, only the seed 0.
+        methods: Names or classes. A method with options of its own is a pair, as in `("ewc", {"lr":
+            3e-5})` or `("ewc", {"grid": {"lr": [1e-5, 1e-4]}})`.
+        data: A dataset's name, or a folder of images.
+        out: The folder under which each run gets its own.
+        config: A TOML file, or an earlier `comparison.json`. The other arguments override it.
+        seeds: Each method runs once with each seed. The default is the seed 0 alone.
         class_order_seeds: Repeat every run in each of these class orders.
         grid: A list of values for each option to tune, as in `{"lr": [0.01, 0.03]}`. Every
             combination is run on validation images, and the result's `winners` has the best.
-        options: As for `run`. Each goes to the methods that take it.
+        **options: As for `run`. Each option goes to the methods that take it.
+
+    Returns:
+        The results of the runs, by folder.
+
+    Raises:
+        RunsFailed: If some runs failed. It is raised after the others have finished.
     """
     entries = [methods] if isinstance(methods, str | type) else methods
     options |= {"seeds": seeds, "class_order_seeds": class_order_seeds, "grid": grid}

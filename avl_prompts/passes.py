@@ -52,10 +52,13 @@ class TaskMemo:
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Some unaugmented images of an experience, to put through a strategy's model.
+    """Unaugmented images of an experience, to pass through a strategy's model.
 
-    Reading them leaves the model and the run's batches and crops as they are. With a `memo` they
-    are the current task's: the processes of torchrun divide them, and all must take part.
+    `PromptModel.read_experience` and `finish_experience` receive one, and a plugin gets one from
+    `ImageSet.of_task(strategy)`. It has a length and can be sliced, as in `images[:256]`.
+
+    Reading the images changes neither the model nor the run's batches and crops. Under torchrun the
+    processes divide the current task's images among them, so all must take part.
     """
 
     strategy: StrategyView
@@ -66,7 +69,7 @@ class ImageSet:
 
     @classmethod
     def of_task(cls, strategy: StrategyView, workers: int = 0) -> Self:
-        """Those of the experience in training, in a random order."""
+        """The images of the experience that is being trained on, in a random order."""
         dataset = strategy.experience.dataset
         seed = (torch.initial_seed() + strategy.clock.train_exp_counter) % 2**63
         order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed))
@@ -74,7 +77,7 @@ class ImageSet:
 
     @classmethod
     def of_test(cls, strategy: StrategyView, experience: CLExperience) -> Self:
-        """In their order, as `strategy.eval` would read them."""
+        """The images of a test experience, in the order in which `strategy.eval` reads them."""
         dataset = as_evaluated(strategy, experience).dataset
         return cls(strategy, dataset, range(len(dataset)))
 
@@ -85,10 +88,10 @@ class ImageSet:
         return replace(self, indices=self.indices[part])
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor, Shard]]:
-        """This process's images of each minibatch and their labels, on the device.
+        """Yield this process's images and labels of each minibatch, on the device, and its `Shard`.
 
-        A frozen backbone computes a minibatch's tokens and queries once, whatever is asked of it,
-        and no query that an earlier pass over the task has computed.
+        The frozen backbone computes a minibatch's tokens and queries only once, and reuses the
+        queries from an earlier pass over the task.
         """
         backbone, memo = getattr(self.strategy.model, "backbone", None), self.memo
         for indices, x, labels, shard in self._load():
@@ -103,14 +106,19 @@ class ImageSet:
                 memo.add_queries(indices, shard.gather(queries), len(self.dataset))
 
     def map(self, compute: Callable[[Tensor], Sequence[Tensor]]) -> Iterator[list[Tensor]]:
-        """Per minibatch, its labels and then what `compute` returns, which has a row per image."""
+        """Yield a list for each minibatch: its labels, followed by the outputs of `compute`.
+
+        Args:
+            compute: Maps a batch of images to a list of tensors, each with one row per image. It
+                runs in evaluation mode, without gradients.
+        """
         for x, labels, shard in self.batches():
             with evaluating(self.strategy.model):
                 outputs = compute(x)
             yield [shard.gather(rows) for rows in (labels, *outputs)]
 
     def collect(self, compute: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
-        """The same for all images at once."""
+        """Like `map`, but return one list whose tensors cover all the images."""
         return [torch.cat(parts) for parts in zip(*self.map(compute), strict=True)]
 
     def _load(self) -> Iterator[tuple[Sequence[int], Tensor, Tensor, Shard]]:

@@ -39,32 +39,50 @@ def _with_statistics(plugins: list[Any], *size: int) -> list[Any]:
 
 
 class L2P(PromptTemplate):
-    """Learning to Prompt (Wang et al., 2022): each image picks prompt tokens from a pool."""
+    """Learning to Prompt: each image selects prompt tokens from a learned pool.
+
+    It takes the keywords of `PromptTemplate` and the fields of `L2POptions`.
+
+    Wang et al., [Learning to Prompt for Continual Learning](https://arxiv.org/abs/2112.08654), CVPR
+    2022.
+    """
 
     Model, Options = L2PModel, methods.L2POptions
 
 
 class DualPrompt(PromptTemplate):
-    """DualPrompt (Wang et al., 2022): each experience trains a general prefix and its own expert.
+    """DualPrompt: a general prefix that all tasks share, and an expert prefix for each task.
 
-    Its keys are solved by default. `PAPER` holds the keywords that give the paper's method.
+    It takes the keywords of `PromptTemplate` and the fields of `DualPromptOptions`, and needs task
+    boundaries. By default the keys that select an expert are solved, where the paper learns them.
+
+    Wang et al., [DualPrompt: Complementary Prompting for Rehearsal-free Continual
+    Learning](https://arxiv.org/abs/2204.04799), ECCV 2022.
     """
 
     Model, Options = DualPromptModel, methods.DualPromptOptions
     PAPER: Mapping[str, Any] = MappingProxyType({"keys": "learned"})
+    """The keywords that give the paper's method, which learns its keys."""
 
 
 class SinglePrompt(_Scheduled):
-    """A single key/value prefix, with one pass per image. It trains as DualPrompt does."""
+    """One key/value prefix that all tasks share, with one forward pass per image.
+
+    It takes the keywords of `PromptTemplate` and the fields of `SinglePromptOptions`. With a
+    `PromptContrastPlugin`, it is the method of the anonymous paper "Knowledge Accumulating
+    Contrastive Prompt for Continual Learning".
+    """
 
     Model, Options = SinglePromptModel, methods.SinglePromptOptions
     options: methods.SinglePromptOptions
 
 
 class BestPrompt(SinglePrompt):
-    """One prefix in every layer, and a head that is solved from drift-corrected class statistics.
+    """The recommended method: one shared prefix, and a head that is solved from class statistics.
 
-    It is the recommended recipe, keeps no images and takes one pass per image.
+    It is `SinglePrompt` with a prefix in every layer, a `ClassStatisticsPlugin` and a limit on each
+    task's feature drift. It stores no images. It takes the keywords of `PromptTemplate` and the
+    fields of `BestPromptOptions`.
     """
 
     Options = methods.BestPromptOptions
@@ -76,15 +94,20 @@ class BestPrompt(SinglePrompt):
 
 
 class CLIPPrompt(PromptTemplate):
-    """CLIP with one image prompt for all tasks, and text context that each task learns once.
+    """A frozen CLIP model with one shared image prompt, and a learned text context for each class.
 
-    It takes `class_names`, the name of each label, which `class_names_of` gives for a benchmark.
-    `backbone` is an open_clip model or a name such as "ViT-B-32-quickgelu/openai". The optimizer
-    is SGD with momentum 0.9. `PAPER` holds the keywords that give the paper's settings.
+    It takes the keywords of `PromptTemplate` and the fields of `CLIPOptions`, and needs task
+    boundaries. In place of `num_classes` it takes `class_names`, the name of each label, which
+    `class_names_of` gives for a benchmark. `backbone` is an open_clip model, or a name such as
+    "ViT-B-32-quickgelu/openai". The default optimizer is SGD with momentum 0.9.
+
+    Qiao et al., [Prompt Gradient Projection for Continual
+    Learning](https://openreview.net/forum?id=EH2O3h7sBI), ICLR 2024.
     """
 
     Model, Options = CLIPModel, methods.CLIPOptions
     PAPER = methods.CLIPOptions.PAPER
+    """The keywords that give the authors' settings, as `preset="paper"` does."""
     default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9))
     options: methods.CLIPOptions
     model: CLIPModel
@@ -119,28 +142,51 @@ class CLIPPrompt(PromptTemplate):
 
 
 class ZeroShotCLIP(CLIPPrompt):
-    """CLIP as it was released, to compare with. `train` only notes which classes have arrived."""
+    """CLIP without any training, as a control. `train` only records which classes have arrived.
+
+    It takes `class_names`, a phrase as `context`, and the keywords of `PromptTemplate`.
+
+    Radford et al., [Learning Transferable Visual Models From Natural Language
+    Supervision](https://arxiv.org/abs/2103.00020), ICML 2021.
+    """
 
     Options = methods.ZeroShotOptions
 
 
 class CODAPrompt(_Scheduled):
-    """CODA-Prompt (Smith et al., 2023): each prefix is a weighted sum of components."""
+    """CODA-Prompt: each image's prefix is a weighted sum of learned components.
+
+    It takes the keywords of `PromptTemplate` and the fields of `CODAOptions`, and needs task
+    boundaries.
+
+    Smith et al., [CODA-Prompt: COntinual Decomposed Attention-based Prompting for Rehearsal-Free
+    Continual Learning](https://arxiv.org/abs/2211.13218), CVPR 2023.
+    """
 
     Model, Options = CODAModel, rivals.CODAOptions
 
 
 class SimpleCIL(PromptTemplate):
-    """SimpleCIL (Zhou et al., 2023): the nearest class mean of the frozen features."""
+    """SimpleCIL: classifies by the nearest class mean of the frozen features, without training.
+
+    It takes the keywords of `PromptTemplate`, and needs task boundaries.
+
+    Zhou et al., [Revisiting Class-Incremental Learning with Pre-Trained Models: Generalizability
+    and Adaptivity are All You Need](https://arxiv.org/abs/2303.07338), IJCV 2024.
+    """
 
     Model, Options = SimpleCILModel, rivals.SimpleCILOptions
 
 
 class RanPAC(_Scheduled):
-    """RanPAC (McDonnell et al., 2023): adapters from the first task, and a solved head.
+    """RanPAC: adapters trained on the first task, and a ridge classifier on random features.
 
-    It adds a `ClassStatisticsPlugin` of 10,000 random features, unless `plugins` holds one. The
-    optimizer is SGD with momentum 0.9 and a weight decay of 5e-4.
+    It takes the keywords of `PromptTemplate` and the fields of `RanPACOptions`, and needs task
+    boundaries. It adds a `ClassStatisticsPlugin` of 10,000 random features, unless `plugins` holds
+    one. The default optimizer is SGD with momentum 0.9 and a weight decay of 5e-4.
+
+    McDonnell et al., [RanPAC: Random Projections and Pre-trained Models for Continual
+    Learning](https://arxiv.org/abs/2307.02251), NeurIPS 2023.
     """
 
     Model, Options = RanPACModel, rivals.RanPACOptions
@@ -152,6 +198,13 @@ class RanPAC(_Scheduled):
 
 
 class InfLoRA(_Scheduled):
-    """InfLoRA (Liang and Li, 2024): a low-rank change per task, clear of earlier tasks' inputs."""
+    """InfLoRA: a low-rank change for each task, in directions that earlier tasks hardly used.
+
+    It takes the keywords of `PromptTemplate` and the fields of `InfLoRAOptions`, and needs task
+    boundaries.
+
+    Liang and Li, [InfLoRA: Interference-Free Low-Rank Adaptation for Continual
+    Learning](https://arxiv.org/abs/2404.00228), CVPR 2024.
+    """
 
     Model, Options = InfLoRAModel, rivals.InfLoRAOptions

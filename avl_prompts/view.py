@@ -19,7 +19,10 @@ class Clock(Protocol):
 
 
 class StrategyView(Protocol):
-    """Any of Avalanche's supervised strategies has these, and so has each of ours."""
+    """The type of the `strategy` that a plugin's or a metric's callbacks receive.
+
+    It lists the attributes that all of Avalanche's supervised strategies have, and ours too.
+    """
 
     model: nn.Module
     optimizer: Optimizer

@@ -1,4 +1,4 @@
-"""The recommended recipe on Split-CIFAR-100.
+"""BestPrompt, the recommended method, on Split-CIFAR-100.
 
 One prefix in every layer, and a head that is solved from drift-corrected class statistics.
 

@@ -1,7 +1,7 @@
 """CLIP with learned prompts and gradient projection, on Split-CIFAR-100.
 
-Both prompts start near zero-shot CLIP, where the paper's start at random. For its settings, add
-`**CLIPPrompt.PAPER`.
+Both prompts start near zero-shot CLIP. In the paper on Prompt Gradient Projection they start at
+random. For that paper's settings, add `**CLIPPrompt.PAPER`.
 
     python strategies/clip_pgp.py --help
 """

@@ -1,6 +1,7 @@
 """The contrastive single prompt on Split-CIFAR-100, with its analyses in TensorBoard.
 
-Its paper gives no training settings, so these are DualPrompt's.
+The method is from "Knowledge Accumulating Contrastive Prompt for Continual Learning". That paper
+gives no training settings, so these are DualPrompt's.
 
     python strategies/contrastive.py --help
 """

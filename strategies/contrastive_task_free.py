@@ -1,6 +1,7 @@
 """The contrastive single prompt on CIFAR-100 with the Gaussian class schedule.
 
-Its paper gives no learning rate and no interval between consolidations, so these are our defaults.
+The method is from "Knowledge Accumulating Contrastive Prompt for Continual Learning". That paper
+gives no learning rate and no interval between consolidations, so these are our defaults.
 
     python strategies/contrastive_task_free.py --help
 """

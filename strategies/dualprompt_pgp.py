@@ -1,6 +1,6 @@
 """DualPrompt with Prompt Gradient Projection on Split-CIFAR-100.
 
-Unlike the paper, it projects Adam's step as well as the gradient.
+Unlike Qiao et al. (2024), it projects Adam's step as well as the gradient.
 
     python strategies/dualprompt_pgp.py --help
 """

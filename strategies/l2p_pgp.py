@@ -1,6 +1,7 @@
 """L2P with Prompt Gradient Projection on Split-CIFAR-100.
 
-Unlike the paper, it stacks patch tokens and prompts, and projects Adam's step.
+Unlike Qiao et al. (2024), it protects patch tokens and prompts separately, not their sum, and
+projects Adam's step as well as the gradient.
 
     python strategies/l2p_pgp.py --help
 """

@@ -1,6 +1,6 @@
 """One prefix shared by all tasks, on Split-CIFAR-100.
 
-Its paper gives no training settings, so these are DualPrompt's.
+It is the contrastive prompt without its added loss, and trains with DualPrompt's settings.
 
     python strategies/single.py --help
 """

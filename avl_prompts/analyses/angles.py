@@ -22,7 +22,7 @@ class Eigenspace(NamedTuple):
 
 
 def eigenspace(features: Tensor) -> Eigenspace:
-    """The non-zero eigenvalues of E[f fᵀ], and their eigenvectors."""
+    """The non-zero eigenvalues of the features' second moment E[f fᵀ], and their eigenvectors."""
     if features.ndim != 2 or not features.numel():
         raise ValueError(f"Features must be (images, width), got {tuple(features.shape)}")
     if not features.isfinite().all() or not features.any():
@@ -34,7 +34,7 @@ def eigenspace(features: Tensor) -> Eigenspace:
 
 
 def corresponding_angles(first: Tensor, second: Tensor) -> Tensor:
-    """|cos| between the eigenvectors of the same index (Zhu et al., 2021)."""
+    """The absolute cosines between two sets of features' eigenvectors of the same index."""
     return _corresponding(*_eigenspaces([first, second]))
 
 
@@ -56,7 +56,8 @@ def angles_by_task_gap(checkpoints: Sequence[Tensor]) -> dict[int, Tensor]:
 def weighted_projection_angles(reference: Tensor, features: Tensor) -> Tensor:
     """cos(v, M v) for each eigenvector v of `features`, where M is the reference's E[f fᵀ].
 
-    It does not jump when two eigenvectors change places. A v that M maps to zero scores 0.
+    Unlike the corresponding angle, it does not jump when two eigenvectors change places. An
+    eigenvector that M maps to zero scores 0.
     """
     old, new = _eigenspaces([reference, features])
     overlaps = old.vectors.T @ new.vectors[:, : len(old.values)]
@@ -66,7 +67,7 @@ def weighted_projection_angles(reference: Tensor, features: Tensor) -> Tensor:
 
 
 def eigenspace_alignment(projected: Tensor, predicted: Tensor) -> Tensor:
-    """How nearly each eigenvector of the projector's outputs is one of the predictor's too."""
+    """How close each eigenvector of the projector's outputs is to being one of the predictor's."""
     return weighted_projection_angles(predicted, projected)
 
 

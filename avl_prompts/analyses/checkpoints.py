@@ -19,7 +19,7 @@ from avl_prompts.view import StrategyView
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One row per image, on the CPU."""
+    """The `features`, `logits` and `labels` of some images, on the CPU, with one row per image."""
 
     features: Tensor
     logits: Tensor
@@ -29,9 +29,13 @@ class Checkpoint:
 def take_checkpoint(
     strategy: StrategyView, experience: Any, max_images: int = 1000, head: str = "head"
 ) -> Checkpoint:
-    """For up to `max_images` evenly spaced images, which are the same at every call.
+    """Compute the model's current features and logits for the images of a test experience.
 
-    The features are what the model's submodule `head` reads.
+    Args:
+        strategy: The strategy whose model is read.
+        experience: The test experience.
+        max_images: The most images to use. They are evenly spaced, and the same at every call.
+        head: The name of the model's submodule that reads the pooled features.
     """
     check_counts(max_images=max_images)
     images = ImageSet.of_test(strategy, experience)
@@ -48,7 +52,8 @@ def take_checkpoint(
 
 
 def contrast_outputs(plugin: PromptContrastPlugin, features: Tensor) -> tuple[Tensor, Tensor]:
-    """The projector's outputs z and the predictor's q, on the CPU."""
+    """The outputs of the contrastive plugin's projector and predictor for `features`, on the
+    CPU."""
     if plugin.heads is None or not plugin.has_trained_projector:
         raise ValueError(
             "The plugin has no trained projector: that takes two stages, and a contrastive loss"
@@ -59,7 +64,7 @@ def contrast_outputs(plugin: PromptContrastPlugin, features: Tensor) -> tuple[Te
 
 
 def tsne(logits: Sequence[Tensor], seed: int = 0) -> Tensor:
-    """Embed several checkpoints' logits in one plane: (checkpoints, images, 2)."""
+    """Embed several checkpoints' logits in one t-SNE plane, as (checkpoints, images, 2)."""
     points = torch.stack(list(logits)).detach().cpu().flatten(0, 1).numpy().astype(np.float64)
     if len(points) < 2 or points.shape[1] < 2:
         raise ValueError(f"t-SNE needs two points and two classes, got {points.shape}")

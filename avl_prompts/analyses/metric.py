@@ -24,15 +24,15 @@ Values = Iterator[tuple[str, Figure | float]]
 
 
 class AnalysisMetric(PluginMetric):
-    """Logs the analyses that apply to the strategy, under `Analysis/`, at every checkpoint.
+    """An Avalanche metric that logs every analysis that applies to the strategy, under `Analysis/`.
 
-    A checkpoint is the end of an experience. On an online stream it is an evaluation that follows
-    training. `checkpoints` keeps the features and logits of each.
+    It takes a snapshot of the features and logits after each experience, and keeps them in
+    `checkpoints`. On an online stream it takes one at each evaluation that follows training.
 
     Args:
         test_stream: Features come from its first experience, and prompt selection from all.
-        joint: A strategy trained on all tasks at once, to measure the alignment with.
-        max_images: How many images of the first experience are used.
+        joint: A strategy trained on all tasks at once, whose features serve as a reference.
+        max_images: The most images of the first experience to use.
         head: The name of the model's submodule that reads the pooled features.
     """
 

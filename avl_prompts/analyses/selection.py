@@ -18,14 +18,14 @@ from avl_prompts.training.template import PromptTemplate
 
 @dataclass(frozen=True)
 class TaskIdentification:
-    """Fractions, each a mean over the tasks. Both accuracies are class-incremental."""
+    """How well experts are selected, as fractions that are means over the tasks."""
 
     task_accuracy: float
-    """How often an image picks the expert that learned its task."""
+    """The share of images that select the expert of their own task."""
     accuracy: float
-    """With the expert that each image picks."""
+    """The class-incremental accuracy with the expert that each image selects."""
     oracle_accuracy: float
-    """With the expert that learned its task."""
+    """The class-incremental accuracy if every image is given the expert of its own task."""
 
 
 class UnknownTasks(ValueError):
@@ -60,7 +60,7 @@ def prompt_usage(strategy: PromptTemplate, stream: Iterable[Any]) -> Tensor:
 
 @torch.no_grad()
 def task_identification(strategy: PromptTemplate, stream: Iterable[Any]) -> TaskIdentification:
-    """DualPrompt's choice of expert, on those images of the stream whose task it has learned."""
+    """Measure DualPrompt's selection of experts, on the stream's images of tasks it has learned."""
     model: Any = strategy.model
     if not has_expert_per_task(model):
         raise ValueError(f"{type(strategy).__name__} has no expert per task: DualPrompt does")

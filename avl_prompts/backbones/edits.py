@@ -10,9 +10,9 @@ Site = Literal["q", "k", "v", "proj", "fc1", "fc2"]
 
 
 class Prefix(NamedTuple):
-    """Extra attention keys and values, each (heads, length, head_dim).
+    """Extra attention keys and values for one layer, each of the shape (heads, length, head_dim).
 
-    With a leading batch dimension, each image has its own.
+    With a leading batch dimension, each image has its own prefix.
     """
 
     keys: Tensor
@@ -23,9 +23,10 @@ class Prefix(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """Adds `up @ down` to a linear map's weight: (outputs, rank) times (rank, inputs).
+    """A change `up @ down` that is added to the weight of a linear map.
 
-    With a leading batch dimension, each image has its own.
+    `down` has the shape (rank, inputs), and `up` has (outputs, rank). With a leading batch
+    dimension, each image has its own change.
     """
 
     down: Tensor
@@ -36,10 +37,13 @@ class LowRank(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """The changes to one layer.
+    """The changes to one layer of the backbone, for one forward pass.
 
-    `adapter` runs beside the MLP. It gets the tokens after attention in fp32, and its output is
-    added to the layer's. It may be given any part of a batch.
+    Attributes:
+        prefix: Extra attention keys and values.
+        low_rank: Changes to linear maps, by site: "q", "k", "v", "proj", "fc1" or "fc2".
+        adapter: A function that runs beside the MLP. It gets the tokens after attention in fp32,
+            and its output is added to the layer's. It may be called on any part of a batch.
     """
 
     prefix: Prefix | None = None
@@ -55,7 +59,11 @@ NO_EDIT = Edit()
 
 
 class Edits(dict[int, Edit]):
-    """By layer. `first | second` holds both sets of changes, also where they share a layer."""
+    """A dictionary from a layer's index to its `Edit`.
+
+    `first | second` combines two sets of changes, also where they share a layer. Two changes to the
+    same part of a layer raise `ValueError`.
+    """
 
     def __or__(self, other: Mapping[int, Edit]) -> "Edits":  # type: ignore[override]
         joined = Edits(self)

@@ -25,10 +25,22 @@ from avl_prompts.config.training import DEFAULT_BACKBONE
 
 
 class FrozenViT(Frozen):
-    """A private, frozen copy of a timm `VisionTransformer` or `Eva`, given as a model or by name.
+    """A frozen copy of a timm `VisionTransformer` or `Eva`, which takes prompt tokens and edits.
 
-    `embed` gives tokens that serve any number of passes, and every pass returns fp32 whatever the
-    weights' `dtype`.
+    `embed` turns images into tokens, and calling the module on those gives pooled features. The
+    tokens serve any number of calls, and features are fp32 whatever the weights' `dtype`.
+
+    Args:
+        backbone: A timm name, or a timm model, which is copied and left unchanged.
+        image_size: The side that images are resized to. By default it is the model's own.
+        dtype: The number format of the weights.
+        test_crop: The central fraction of each side that unaugmented images keep.
+
+    Attributes:
+        width (int): The width of the tokens.
+        depth (int): The number of layers.
+        heads (int): The number of attention heads.
+        head_dim (int): The width of each attention head.
     """
 
     vit: Any
@@ -82,11 +94,11 @@ class FrozenViT(Frozen):
             self.activation = activation
 
     def embed(self, images: Tensor) -> Tensor:
-        """Class, register and patch tokens with their positions: (batch, tokens, width)."""
+        """The images' class, register and patch tokens, with positions: (batch, tokens, width)."""
         return self._memo.get("kept", images, self._all_tokens)
 
     def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens, and the unprompted feature by which an image picks its prompts."""
+        """The tokens of `embed`, and the query: the pooled feature of the unprompted backbone."""
         tokens = self._all_tokens(images)
         query = self._memo.get("query", images, lambda _: self(tokens.detach()))
         return self._memo.get("kept", images, lambda _: tokens), query
@@ -123,6 +135,7 @@ class FrozenViT(Frozen):
         return self._memo.known("query", images)
 
     def patches(self, tokens: Tensor) -> Tensor:
+        """The patch tokens among those of `embed`, without the class and register tokens."""
         return tokens[:, self.vit.num_prefix_tokens :]
 
     def forward(
@@ -131,19 +144,25 @@ class FrozenViT(Frozen):
         edits: Mapping[int, Edit] | None = None,
         prompts: Tensor | None = None,
     ) -> Tensor:
-        """The backbone's own pooled feature. `prompts` is (length, width), or that per image."""
+        """The pooled features, as timm pools them: (batch, width).
+
+        Args:
+            tokens: The output of `embed`.
+            edits: The changes to the layers, by index.
+            prompts: Prompt tokens, as (length, width) or (batch, length, width).
+        """
         x = self._run(tokens, prompts, edits or {}, self._pooled_rows(prompts))
         return self.vit.forward_head(x, pre_logits=True).float()
 
     def pool_prompts(self, tokens: Tensor, prompts: Tensor) -> Tensor:
-        """The mean of the prompt tokens' outputs."""
+        """The mean of the prompt tokens' outputs, which is the feature that L2P uses."""
         x = self._run(tokens, prompts, {}, slice(prompts.shape[-2]))
         return self.vit.fc_norm(x.mean(dim=1)).float()
 
     def activations(
         self, tokens: Tensor, edits: Mapping[int, Edit], prompts: Tensor | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """What each part of each edit meets, under names such as "layer2.keys" and "layer0.fc1"."""
+        """Yield the activations that each edit acts on, under names such as "layer2.keys"."""
         x, last = self._join(tokens, prompts), max(edits, default=-1)
         rope = self._rope(tokens, prompts)
         for layer, block in enumerate(self.vit.blocks[: last + 1]):

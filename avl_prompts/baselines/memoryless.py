@@ -11,23 +11,30 @@ from avl_prompts.data.experiences import with_dataset
 
 
 class Naive(Baseline, training.Naive):
-    """Fine-tuning, with nothing against forgetting."""
+    """Fine-tunes the backbone on each task, with nothing against forgetting."""
 
 
 class EWC(Baseline, training.EWC):
-    """Elastic weight consolidation (Kirkpatrick et al., 2017)."""
+    """Elastic weight consolidation: penalises changes to weights that mattered for earlier tasks.
+
+    Kirkpatrick et al., [Overcoming catastrophic forgetting in neural
+    networks](https://arxiv.org/abs/1612.00796), PNAS 2017.
+    """
 
     Options = config.EWCOptions
 
 
 class LwF(Baseline, training.LwF):
-    """Learning without forgetting (Li and Hoiem, 2017)."""
+    """Learning without forgetting: distils the previous model's outputs on the new task's images.
+
+    Li and Hoiem, [Learning without Forgetting](https://arxiv.org/abs/1606.09282), TPAMI 2017.
+    """
 
     Options = config.LwFOptions
 
 
 class JointTraining(Baseline, training.JointTraining):
-    """The upper bound. Call `train` once, with the whole training stream."""
+    """Trains on all tasks at once, as the upper bound. Call `train` once, with the whole stream."""
 
     Options = config.JointOptions
 

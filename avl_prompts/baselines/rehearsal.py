@@ -33,7 +33,11 @@ class Replay(_Rehearsal, training.Replay):
 
 
 class DERPlusPlus(_Rehearsal, training.DER):
-    """Dark experience replay with both of its terms (Buzzega et al., 2020)."""
+    """DER++: replays stored images against both their labels and their stored logits.
+
+    Buzzega et al., [Dark Experience for General Continual
+    Learning](https://arxiv.org/abs/2004.07211), NeurIPS 2020.
+    """
 
     Options = config.DEROptions
 
@@ -47,7 +51,12 @@ class DERPlusPlus(_Rehearsal, training.DER):
 
 
 class BiC(_Rehearsal, SupervisedTemplate):
-    """Bias correction (Wu et al., 2019). A tenth of `mem_size` more is held out to fit the bias."""
+    """Bias correction: replay and distillation, with a correction of the bias towards new classes.
+
+    The correction is fitted on held-out images, which add a tenth to `mem_size`.
+
+    Wu et al., [Large Scale Incremental Learning](https://arxiv.org/abs/1905.13260), CVPR 2019.
+    """
 
     Options = config.BiCOptions
 
@@ -64,7 +73,11 @@ class BiC(_Rehearsal, SupervisedTemplate):
 
 
 class ICaRL(_Rehearsal, training.ICaRL):
-    """iCaRL (Rebuffi et al., 2017), which classifies by the means of its exemplars."""
+    """iCaRL: replay and distillation, with classification by the nearest mean of stored images.
+
+    Rebuffi et al., [iCaRL: Incremental Classifier and Representation
+    Learning](https://arxiv.org/abs/1611.07725), CVPR 2017.
+    """
 
     Options = config.ICaRLOptions
 
@@ -85,9 +98,12 @@ class ICaRL(_Rehearsal, training.ICaRL):
 
 
 class AGEM(_Rehearsal, training.AGEM):
-    """Averaged gradient episodic memory (Chaudhry et al., 2019).
+    """A-GEM: projects any gradient that would raise the loss on the stored images.
 
-    Each task keeps a share of `mem_size` that follows its share of the classes.
+    Tasks share `mem_size` in proportion to their classes.
+
+    Chaudhry et al., [Efficient Lifelong Learning with A-GEM](https://arxiv.org/abs/1812.00420),
+    ICLR 2019.
     """
 
     Options = config.AGEMOptions

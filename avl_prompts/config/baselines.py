@@ -16,8 +16,8 @@ class BaselineOptions(TrainingOptions):
     PRESETS: ClassVar[Presets] = {"imagenet-r": {"epochs": 50}}
 
     masked_loss: bool | None = option(None, notable=True)
-    """Train against the current task's classes alone, as the prompt methods do. Unless it is
-    given, that is done only in the task scenario, where it gives each task a head of its own."""
+    """Train against the current task's classes alone, as the prompt methods do. By default this is
+    done only in the task scenario, where it gives each task a head of its own."""
     lr: float = 1e-4
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class EWCOptions(BaselineOptions):
     NEEDS_BOUNDARIES = "EWC"
 
     ewc_lambda: float = option(100.0, check=check_non_negative)
-    """The weight of the penalty."""
+    """The weight of the penalty on changes to important weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class LwFOptions(BaselineOptions):
     NEEDS_BOUNDARIES = "LwF"
 
     alpha: float = option(1.0, check=check_non_negative)
-    """The weight of the loss on old logits."""
+    """The weight of the loss that distils the previous model's outputs."""
     temperature: float = option(2.0, check=check_positive)
     """The temperature of the distillation."""
 
@@ -64,16 +64,16 @@ class JointOptions(BaselineOptions):
 class ReplayOptions(BaselineOptions):
     REPLAYS = True
 
-    mem_size: int = option(5000, check=check_counts)  # The papers' larger buffer.
-    """The old images that are kept, over all tasks."""
+    mem_size: int = option(5000, check=check_counts)  # As in the PGP paper's tables.
+    """The number of stored images, over all tasks."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DEROptions(ReplayOptions):
     alpha: float = option(0.1, check=check_non_negative)
-    """The weight of the loss on old logits."""
+    """The weight of the loss on the stored images' stored logits."""
     beta: float = option(0.5, check=check_non_negative)
-    """The weight of the loss on old labels."""
+    """The weight of the loss on the stored images' labels."""
 
 
 class BiCOptions(ReplayOptions):

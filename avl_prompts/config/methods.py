@@ -1,4 +1,4 @@
-"""The options of the prompt methods. The defaults are the papers' for CIFAR-100."""
+"""The options of the prompt methods. Published methods default to their settings for CIFAR-100."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,18 +22,18 @@ class L2POptions(PromptOptions):
     }
 
     pool_size: int = option(10, check=check_counts, grows=True)
-    """The prompts in the pool."""
+    """The number of prompts in the pool."""
     top_k: int = option(5, check=check_counts)
-    """How many of them an image picks."""
+    """The number of prompts that each image selects."""
     prompt_length: int = option(5, check=check_counts)
-    """The tokens of each prompt."""
+    """The number of tokens in each prompt."""
     key_loss_weight: float = option(0.1, check=check_non_negative)
-    """The weight of the loss that pulls keys towards queries."""
+    """The weight of the loss that pulls the selected keys towards the image's query."""
     diversify: bool = False
-    """Steer training away from the prompts that earlier tasks used most."""
+    """In training, penalise the prompts that earlier tasks selected most often."""
     query_per: Literal["step", "task"] = option("step", kind="training", notable=True)
-    """Compute a training image's query at each step from the augmented image, as the paper does,
-    or once per task from the unaugmented one, which is faster and a little less accurate."""
+    """Compute a training image's query at each step from the augmented image, as the L2P paper
+    does, or once per task from the unaugmented one, which is faster and a little less accurate."""
     lr: float = 0.001875
     train_mb_size: int = 16
 
@@ -57,22 +57,22 @@ class DualPromptOptions(PromptOptions):
     }
 
     general_layers: tuple[int, ...] = (0, 1)
-    """The layers of the general prefix."""
+    """The layers that get the general prefix, which all tasks share."""
     general_length: int = option(5, check=check_counts)
-    """The length of the general prefix."""
+    """The number of keys in the general prefix, which has as many values."""
     expert_layers: tuple[int, ...] = (2, 3, 4)
-    """The layers of the experts."""
+    """The layers that get each task's expert prefix."""
     expert_length: int = option(5, check=check_counts)
-    """The length of each expert's prefix."""
+    """The number of keys in each expert prefix, which has as many values."""
     num_experts: int = option(10, kind="indirect", check=check_counts)
-    """The experts that are made at the start. More are added as they are needed."""
+    """The number of experts that are created at the start. More are added when they run out."""
     keys: Literal["solved", "learned"] | None = option(None, first_default="learned")
-    """Set each expert's key to the key loss's optimum, or train it as the paper does. Keys are
-    solved unless one of the next two options is given."""
+    """Set each expert's selection key to the mean of its task's unit queries, or train it as the
+    DualPrompt paper does. Keys are solved unless one of the next two options is given."""
     key_loss_weight: float | None = option(None, check=check_non_negative)
     """The weight of the loss for learned keys, which is 1 unless it is given."""
     key_images: int | None = option(None, check=check_counts)
-    """Train a learned key on only so many images of each minibatch, which is faster."""
+    """Train a learned key on only this many images of each minibatch, which is faster."""
     train_epochs: int = 20
 
     def __post_init__(self) -> None:
@@ -96,17 +96,17 @@ class SinglePromptOptions(PromptOptions):
     }
 
     layers: tuple[int, ...] | None = (0, 1, 2, 3, 4)
-    """The layers that get a prefix. None is all of the backbone's."""
+    """The layers that get a prefix. None means all layers."""
     lengths: int | tuple[int, ...] = (5, 5, 20, 20, 20)
     """The prefix's length in each layer, or one length for all."""
     rank: int = option(0, check=check_non_negative, notable=True)
-    """The rank of changes to the keys and values of every layer, beside the prefix. 0 is none."""
+    """The rank of a LoRA change to the keys and values of every layer. 0 adds none."""
     rank_scale: float = option(0.1, check=check_positive)
-    """Multiplies those changes, and so slows them beside the prefix."""
+    """The factor on the LoRA changes, which slows them relative to the prefix."""
     temperature: float = option(1.0, check=check_positive)
-    """In training, the logits are divided by it."""
+    """The training logits are divided by this."""
     schedule: Schedule = option("constant", kind="indirect")
-    """The learning rate within each task. On an online stream it is constant."""
+    """The learning rate's schedule within each task. On an online stream the rate is constant."""
     first_task_only: bool = option(False, notable=True)
     """Freeze the prefix and the low-rank changes after the first task."""
     train_epochs: int = 20
@@ -177,24 +177,26 @@ class CLIPOptions(PromptOptions):
     )
 
     preset: Literal["default", "paper"] = option("default", kind="indirect")
-    """What unset options stand for. paper is random prompts, and its rates, decay and crops."""
+    """The source of the defaults. "paper" selects those of the paper on Prompt Gradient Projection:
+    random prompts, and its learning rates, weight decay and crops."""
     context: int | str = "a photo of a"
-    """The phrase before each class name to start from, or a number of random tokens."""
+    """The phrase that the text context starts from, or a number of random tokens."""
     context_per: Literal["class", "task"] = "class"
     """Whether each class has its own context, or each task's classes share one."""
     image_prompt_length: int = 5
-    """The tokens of the image prompt. 0 leaves the image tower unprompted."""
+    """The number of tokens in the image prompt. 0 leaves the image tower unprompted."""
     image_prompt_start: Literal["blank", "uniform"] = "blank"
-    """Grey patches, which hardly change an image's features, or the paper's values in [-1, 1]."""
+    """Start the image prompt from grey patches, which hardly change an image's features, or from
+    random values in [-1, 1]."""
     image_lr_scale: float = option(200.0, check=check_positive)
     """The image prompt's learning rate, as a multiple of the context's. Patch tokens are much
-    larger than word tokens, and at one rate the prompt hardly moves."""
+    larger than word tokens, so at the same rate the image prompt hardly moves."""
     first_task_lr: float | None = option(None, kind="indirect", check=check_positive)
     """The first task's learning rate, if it differs."""
     schedule: Schedule = option("cosine", kind="indirect")
-    """The learning rate within each task."""
+    """The learning rate's schedule within each task."""
     weight_decay: float | None = option(None, kind="training", check=check_non_negative)
-    """None is the optimizer's own, which for SGD is 0."""
+    """The weight decay. If it is not given, the optimizer's own applies, which for SGD is 0."""
     first_task_weight_decay: float | None = option(None, kind="training", check=check_non_negative)
     """The first task's weight decay, if it differs."""
     lr: float = 0.005
@@ -221,6 +223,8 @@ class CLIPOptions(PromptOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ZeroShotOptions(CLIPOptions):
+    """The options of CLIP without training: a phrase as the context, and no image prompt."""
+
     TAKES_STEPS = False
     USELESS_PLUGINS = ("projection", "contrast")
 

@@ -1,4 +1,4 @@
-"""The base of every options dataclass, and what a field can say about itself."""
+"""The base class of every options dataclass, and the metadata of its fields."""
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,20 +16,22 @@ Kind = Literal["model", "training", "indirect", "incidental"]
 
 @dataclass(frozen=True)
 class Spec:
-    """All that is known of one option.
+    """The type, the default and the metadata of one option.
 
     Attributes:
-        kind: How a checkpoint treats a change. It refuses one to a "model" option, and takes one
-            to a "training" option that `load` is told of. It does not compare an "indirect"
-            option, which acts through a plugin or another option, or an "incidental" one, which
-            changes no result.
-        check: Called with the option as a keyword, as in `check(rank=4)`, unless it is None.
-        grows: The option may be larger than in a checkpoint.
-        absent: What a stored file that lacks the option meant. By default that is its default.
-        first_default: The default of release 0.1.0, where it differs. A run of that release goes
-            on with it, and `load` takes the checkpoint's value unless the user has set one.
-        flag: Its dotted name on the command line and in `results.json`, or None if it has none.
-        notable: A report names the option beside the method whenever it is not at its default.
+        kind: How `load` treats a value that differs from the checkpoint's. For a "model" option,
+            which is the default, it refuses the checkpoint. For a "training" option it accepts the
+            value if `allow` names the option. It does not compare an "indirect" option, which acts
+            through a plugin or another option, or an "incidental" one, which changes no result.
+        check: A function that raises `ValueError` for a bad value. It is called with the option as
+            a keyword, as in `check(rank=4)`, unless the value is None.
+        grows: Whether the option may be larger than in a checkpoint.
+        absent: The value to assume for a stored file that lacks the option. By default it is the
+            option's default.
+        first_default: The default of release 0.1.0, where it differs. A run of that release resumes
+            with it, and `load` takes the checkpoint's value unless the user has set one.
+        flag: The dotted name on the command line and in `results.json`, or None for no flag.
+        notable: Whether a report names the option beside the method when it is not at its default.
     """
 
     type: Any
@@ -44,16 +46,26 @@ class Spec:
 
 
 def option(default: Any, **spec: Any) -> Any:
-    """A field with any of `Spec`'s attributes. A subclass that repeats the field keeps them."""
+    """Declare a field of an options dataclass, with a default and metadata.
+
+    A subclass that repeats the field to change its default keeps the metadata.
+
+    Args:
+        default: The option's default.
+        **spec: Any of the attributes of `Spec`, such as `kind`, `check` or `absent`.
+    """
     return field(default=default, metadata=spec)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Options hold numbers, strings, None and sequences of these, so that they can be stored."""
+    """The base class of the frozen dataclasses that hold a method's or a plugin's options.
+
+    Fields hold numbers, strings, None and sequences of these, so that checkpoints can store them.
+    """
 
     GROUP: ClassVar[str] = ""
-    """What the flags of its fields begin with."""
+    """The prefix of its fields' flags, such as "prompts" in `--prompts.top-k`."""
 
     def __post_init__(self) -> None:
         for name, spec in self.specs().items():
@@ -73,12 +85,12 @@ class Options:
 
     @classmethod
     def flags(cls) -> dict[str, str]:
-        """The field behind each flag."""
+        """The name of the field that each flag sets."""
         return {spec.flag: name for name, spec in cls.specs().items() if spec.flag}
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """From the keywords that a user has set."""
+        """Build the options from a user's keywords. An unknown keyword raises `TypeError`."""
         for name in given.keys() - cls.specs().keys():
             raise TypeError(f"Unknown keyword {name!r}.{nearest(name, [*cls.specs()])}")
         return cls(**given)
@@ -96,7 +108,7 @@ class Options:
         return {name: saved[name] for name in changed if name in saved and name not in given}
 
     def values(self) -> dict[str, Any]:
-        """All but the incidental options, as JSON would give them back."""
+        """The values by name, in their JSON form and without the incidental options."""
         specs = self.specs().items()
         return {k: _stored(getattr(self, k)) for k, spec in specs if spec.kind != "incidental"}
 

@@ -12,7 +12,7 @@ Loss = Literal["simsiam", "infonce", "barlow", "vicreg", "podnet", "vid", "afc"]
 @dataclass(frozen=True, kw_only=True)
 class StageOptions(Options):
     consolidate_every: int = option(300, check=check_counts)
-    """The updates in a stage of an online stream. Elsewhere a stage is an experience."""
+    """On an online stream, the number of updates that the plugin treats as one task."""
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,21 @@ class ProjectionOptions(StageOptions):
     GROUP = "projection"
 
     threshold: float = option(0.5, check=check_fractions)
-    """The share of a task's activation energy to protect, for all but the keys of a pool."""
+    """The share of the energy of a task's activations to protect."""
     _: KW_ONLY
     pool_key_threshold: float = option(0.97, check=check_fractions)
-    """The same for the keys of a prompt pool."""
+    """The share to protect for the keys of a prompt pool, such as L2P's."""
     space: Literal["stacked", "summed", "random"] = "stacked"
-    """How patch tokens and prompts are joined. stacked protects each, and the paper's summed only
-    their sum. random is a control, with as many directions as stacked."""
+    """How patch tokens and prompts are combined. "stacked" protects both. "summed" protects only
+    their sum, as the PGP paper does. "random" is a control, with as many directions as
+    "stacked"."""
     protect_values: bool = option(False, first_default=True)
-    """Protect value prefixes as well as keys. The paper does not."""
+    """Protect value prefixes as well as key prefixes. This lowers drift, and costs accuracy."""
     project_step: bool = True
-    """Project the optimizer's step as well as the gradient. The paper projects only the gradient,
-    which Adam, momentum and weight decay undo in part."""
+    """Project the optimizer's step as well as the gradient. The PGP paper projects only the
+    gradient, which Adam, momentum and weight decay partly undo."""
     num_samples: int = option(768, check=check_counts)
-    """How many of a stage's images its activations are taken from."""
+    """The number of images per task whose activations define the protected space."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class ContrastOptions(StageOptions):
     GROUP = "contrast"
 
     contrast_weight: float = option(0.5, flag="contrast.weight", check=check_non_negative)
-    """The weight of the loss through the current projector."""
+    """The weight of the loss whose target passes through the current projector."""
     previous_weight: float = option(0.5, check=check_non_negative)
-    """The weight of the loss through the previous projector."""
+    """The weight of the loss whose target passes through the previous task's projector."""
     _: KW_ONLY
     loss: Loss = "simsiam"
-    """simsiam is the paper's, and the others are its ablations."""
+    """The loss between the two views. "simsiam" is the method's own, and the rest are ablations."""
     head: str = option("head", flag=None)
     """The name of the model's submodule that reads the pooled features."""
     consolidate_every: int = 100
@@ -60,26 +61,27 @@ class StatisticsOptions(Options):
     """The number of random features. The sums take 8 * size ** 2 bytes."""
     _: KW_ONLY
     correct_drift: bool = True
-    """Measure how each task moved the features, and undo that for the solved head."""
+    """Measure how each task changed the features, and undo that change for the solved head."""
     drift_samples: int = option(512, check=check_counts)
-    """On how many of the task's images, at one more forward pass each."""
+    """The number of a task's images on which drift is measured. Each costs one more forward
+    pass."""
     head: str = option("head", flag=None)
     """The name of the model's submodule that reads the pooled features."""
     seed: int = 0
-    """Fixes the random features."""
+    """The seed of the random projection."""
 
 
 @dataclass(frozen=True)
 class DriftLimitOptions(Options):
     limit: float = option(0.05, check=check_positive)
-    """The features' largest mean squared move in one task, as a share of their variance."""
+    """The largest mean squared change of the features in one task, as a share of their variance."""
 
 
 @dataclass(frozen=True)
 class ScheduleOptions(Options):
     first_scale: float = 1.0
-    """Multiplies the first task's rates."""
+    """The factor on the first task's learning rates."""
     cosine: bool = True
-    """Each task's rates fall towards 0 over its steps."""
+    """Lower the rates towards 0 along a cosine, over the steps of each task."""
     by_epoch: bool = False
-    """They fall once per epoch instead, along a quarter of a cosine, as in CODA-Prompt."""
+    """Lower them once per epoch instead, along a quarter of a cosine, as CODA-Prompt does."""

@@ -37,12 +37,13 @@ class RanPACOptions(PromptOptions):
     adapter_width: int = option(64, check=check_counts)
     """The width of each adapter's bottleneck."""
     adapter_scale: float = option(0.1, check=check_positive)
-    """Multiplies each adapter's output."""
+    """The factor on each adapter's output."""
     dropout: float = option(0.1, check=check_non_negative)
-    """The share of the bottleneck that a training step drops."""
+    """The dropout rate in each adapter's bottleneck."""
     schedule: Schedule = option("cosine", kind="indirect")
-    """The learning rate within the first task."""
+    """The learning rate's schedule within the first task."""
     class_statistics: bool = option(True, kind="indirect", flag=None)
+    """It cannot be turned off, because later tasks are learned by the class statistics alone."""
     lr: float = 0.01
     train_mb_size: int = 48
     train_epochs: int = 20
@@ -61,10 +62,10 @@ class _PlannedOptions(PromptOptions):
     """CODA-Prompt and InfLoRA plan for a number of tasks, and train alike."""
 
     num_tasks: int = option(10, flag="tasks", check=check_counts)
-    """How many tasks are expected. Any beyond them are learned as the last is."""
+    """The number of tasks to plan for. Any further task is learned as the last planned one is."""
     schedule: Literal["epochs", "cosine", "constant"] = option("epochs", kind="indirect")
-    """The learning rate within each task. epochs is the authors' quarter of a cosine, which
-    changes once per epoch and leaves the last epoch almost nothing."""
+    """The learning rate's schedule within each task. "epochs" is the authors' quarter of a cosine,
+    which changes once per epoch and makes the last epoch's rate almost 0."""
     train_mb_size: int = 128
     train_epochs: int = 20
     max_grad_norm: float | None = None
@@ -76,11 +77,11 @@ class CODAOptions(_PlannedOptions):
     PRESETS: ClassVar[Presets] = {"imagenet-r": {"epochs": 50}, "small": _SHORT | {"lr": 0.003}}
 
     pool_size: int = option(100, check=check_counts)
-    """The components in each layer, which the tasks share equally."""
+    """The number of components in each layer, which the tasks share equally."""
     layers: tuple[int, ...] = (0, 1, 2, 3, 4)
     """The layers that get a prefix."""
     length: int = option(4, check=check_counts)
-    """The keys of a component's prefix, which has as many values."""
+    """The number of keys in a component's prefix, which has as many values."""
     lr: float = 0.001
 
     def __post_init__(self) -> None:
@@ -103,7 +104,9 @@ class InfLoRAOptions(_PlannedOptions):
     rank: int = option(10, check=check_counts)
     """The rank of each task's change to the keys and to the values of every layer."""
     threshold: float = option(0.95, check=check_fractions)
-    """The share of the first task's energy to protect. It rises towards 1 over the tasks."""
+    """The share of the energy of the first task's inputs to protect. It rises towards 1 over the
+    tasks."""
     num_samples: int | None = option(None, check=check_counts)
-    """How many of a task's images its directions are taken from. None is all."""
+    """The number of a task's images from which its input directions are measured. By default
+    all."""
     lr: float = 5e-4

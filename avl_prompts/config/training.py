@@ -14,34 +14,40 @@ Presets = Mapping[str, Mapping[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(Options):
-    """A method's options derive from this, and repeat the fields whose defaults they change."""
+    """The options that the prompt methods and the baselines share.
+
+    A method's options derive from this class, and repeat the fields whose defaults they change.
+    """
 
     BACKBONE: ClassVar[str] = DEFAULT_BACKBONE
     PLUGINS: ClassVar[Mapping[str, str]] = {}
-    """The plugins that the strategy adds by itself, each with the option that switches it."""
+    """The plugins that the strategy adds by itself, each with the option that turns it on or
+    off."""
     PRESETS: ClassVar[Presets] = {}
-    """By the name of a preset or of a dataset: the flags that it sets for this method."""
+    """The flags that each preset or dataset sets for this method, by its name."""
     NEEDS_BOUNDARIES: ClassVar[str | None] = None
     TAKES_CLASS_NAMES: ClassVar[bool] = False
     """Whether the strategy is built from `class_names`, in place of `num_classes`."""
     TAKES_STEPS: ClassVar[bool] = True
     TRAINS_FIRST_TASK_ONLY: ClassVar[bool] = False
     USELESS_PLUGINS: ClassVar[tuple[str, ...]] = ()
-    """Those that would have nothing to act on, and are refused."""
+    """The plugins that would have nothing to act on, and are refused."""
     TAKES_WHOLE_STREAM: ClassVar[bool] = False
 
     lr: float = option(0.0028125, kind="training", flag="lr", check=check_positive)
+    """The learning rate."""
     train_mb_size: int = option(24, kind="training", flag="batch_size", check=check_counts)
-    """Under torchrun, the size of the minibatch that the processes share."""
+    """The size of a training minibatch. Under torchrun, the processes divide it among them."""
     train_epochs: int = option(5, kind="training", flag="epochs", check=check_counts)
-    """Unless it is set, an online stream gets one pass."""
+    """The number of epochs per task. Unless it is given, an online stream gets one pass."""
     image_size: int | None = option(None, flag="image_size", check=check_counts)
-    """The side that images are resized to. None is the backbone's own."""
+    """The side in pixels that images are resized to. None means the backbone's own size."""
     precision: Precision = option("auto", kind="training", flag="precision")
-    """The format of the backbone. "auto" is bf16 where the hardware has it, and otherwise fp32.
-    "fp16" is for GPUs without bf16, and scales the loss."""
+    """The number format of the backbone. "auto" is bf16 where the hardware has it, and otherwise
+    fp32. "fp16" is for GPUs without bf16, and scales the loss."""
     scenario: Literal["class", "task"] = option("class", flag=None)
-    """With "class" all classes seen so far compete, and with "task" those of an image's task."""
+    """Which classes compete in evaluation: all those seen so far ("class"), or those of the image's
+    task ("task")."""
     min_crop_area: float = option(
         0.05, kind="indirect", flag="min_crop_area", check=check_fractions
     )
@@ -57,13 +63,14 @@ class TrainingOptions(Options):
     max_grad_norm: float | None = option(1.0, kind="training", flag=None, check=check_positive)
     """The gradient's norm is clipped to this. None turns clipping off."""
     float_images: Any = option("auto", kind="incidental", flag=None)
-    """What a dataset's floats are: "pixels" in [0, 1], "prepared" for the backbone, or the
-    `Normalize` that they went through. "auto" finds out."""
+    """How to read a dataset's float images: as "pixels", as "prepared" for the backbone, or by
+    undoing the `Normalize` that is given here. "auto" detects this."""
     check_class_names: bool = option(True, kind="incidental", flag=None)
     """Refuse a dataset that gives a known label to a class of another name."""
     eval_mb_size: int | None = option(128, kind="incidental", flag=None, check=check_counts)
+    """The size of an evaluation minibatch."""
     device: Any = option("auto", kind="incidental", flag="device")
-    """A device or its name. "auto" is CUDA where there is one."""
+    """A device or its name. "auto" is CUDA if it is available, and otherwise the CPU."""
 
     @classmethod
     def flags(cls) -> dict[str, str]:
@@ -86,10 +93,10 @@ def _check_limit(drift_limit: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class PromptOptions(TrainingOptions):
-    """The base of a prompt method's options.
+    """The options that all prompt methods share, and the base class for a new method's options.
 
     A new field becomes a keyword of the strategy, the flag `--prompts.NAME`, and an entry of
-    checkpoints and of `results.json`. The string below it is its help.
+    checkpoints and of `results.json`. The string below the field is its `--help` text.
     """
 
     GROUP = "prompts"
@@ -97,13 +104,14 @@ class PromptOptions(TrainingOptions):
     drift_limit: float | Literal["off"] | None = option(
         None, kind="indirect", flag="prompts.drift_limit", check=_check_limit, notable=True
     )
-    """How far each task after the first may move the features, as a share of their variance."""
+    """The largest mean squared change of the features in each task after the first, as a share of
+    their variance. Training beyond it is taken back. "off" sets no limit."""
     recent_batches: int = option(1, kind="training", flag="recent_batches", check=check_counts)
-    """On an online stream, the loss covers the classes of so many minibatches."""
+    """On an online stream, the loss covers the classes of this many recent minibatches."""
     compile: bool = option(False, kind="incidental", flag="compile")
     """Run full minibatches through `torch.compile`, and on CUDA as CUDA graphs."""
     query_cache_mb: float = option(256, kind="incidental", flag=None, check=check_non_negative)
-    """The memory for test images' queries, which are then computed once. 0 turns this off."""
+    """The MiB of memory for caching the queries of test images. 0 turns the cache off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

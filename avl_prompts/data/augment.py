@@ -14,10 +14,14 @@ _MAX_LOG_RATIO = math.log(4 / 3)
 
 @dataclass(frozen=True)
 class CropAndFlip:
-    """A random resized crop and a horizontal flip for each image.
+    """The default augmentation: a random resized crop and a random horizontal flip for each image.
 
-    Crops cover between `min_area` and all of the image, at aspect ratios from 3:4 to 4:3, as in
-    torchvision's `RandomResizedCrop`. An image that none of ten draws fits is kept whole.
+    Crops have aspect ratios from 3:4 to 4:3, as in torchvision's `RandomResizedCrop`. If none of
+    ten random crops fits an image, it is kept whole. It runs on a whole batch, on its device.
+
+    Attributes:
+        min_area: The smallest share of an image that a crop covers.
+        flip: Whether to flip half of the images.
     """
 
     min_area: float = 0.05

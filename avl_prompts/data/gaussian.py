@@ -30,21 +30,26 @@ def gaussian_benchmark(
     class_order_seed: int | None = None,
     seed: int = 0,
 ) -> "GaussianBenchmark":
-    """The Gaussian class schedule over any two datasets that `nc_benchmark` takes.
+    """A task-free benchmark in which each class fades in and out along a Gaussian curve.
 
-    Each sub-experience of the training stream is one episode: five batches drawn from the same
-    classes. Shuffling within it changes nothing, so the schedule holds for any strategy and any
-    loader option. The defaults give the papers' stream on CIFAR-100.
+    Each sub-experience of the training stream is one episode of five batches, which are drawn from
+    the same classes. Shuffling within an episode changes nothing, so the schedule holds for any
+    strategy and any loader option. On CIFAR-100, the defaults give the Gaussian schedule that L2P
+    and the contrastive prompt were evaluated on: 1,000 batches of 128.
 
     Args:
+        train: The training set, which may be any dataset that Avalanche's `nc_benchmark` takes.
+        test: The test set.
         epochs: The stream's length, as a multiple of the number of training images.
-        batch_size: By default 128, or less if that leaves under ten batches per class.
-        sigma: The Gaussians' standard deviation, as a share of the stream's length. By default
-            0.05, or 1.5 times the distance between peaks if that is more, so that classes meet.
-        test_groups: The test set is cut into so many experiences, by when their classes peak.
+        batch_size: By default 128, or less if that would leave under ten batches per class.
+        sigma: The Gaussians' standard deviation, as a share of the stream's length. By default it
+            is 0.05, or 1.5 times the distance between peaks if that is more, so that classes
+            overlap.
+        test_groups: The number of test experiences. Classes are grouped by when they peak.
         class_order: As for `split_benchmark`.
-        class_order_seed: Shuffles the order of the peaks, which is otherwise label order.
-        seed: Fixes the episodes' classes and images.
+        class_order_seed: The seed that shuffles the order of the peaks, which is otherwise label
+            order.
+        seed: The seed of the episodes' classes and images.
     """
     check_positive(epochs=epochs, sigma=sigma)
     check_counts(batch_size=batch_size, test_groups=test_groups)
@@ -72,7 +77,12 @@ def gaussian_benchmark(
 
 
 class GaussianBenchmark(CLScenario):
-    """Has `train_stream`, `test_stream`, the `batch_size` to train with, and `classes_order`."""
+    """What `gaussian_benchmark` returns. It has a `train_stream` and a `test_stream`.
+
+    Attributes:
+        batch_size (int): The `train_mb_size` to train with.
+        classes_order (list[int]): The labels, in the order in which they peak.
+    """
 
     def __init__(
         self,

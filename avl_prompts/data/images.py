@@ -22,19 +22,20 @@ def held_out(images: int) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Images(Dataset):
-    """`read(items[i])` is image i as uint8 (channels, height, width), and has `targets[i]`."""
+    """A torch dataset of (image, label) pairs. An image is uint8 (channels, height, width)."""
 
     items: Sequence[Any]
     targets: list[int]
+    """The label of each image."""
     read: Callable[[Any], Tensor]
     classes: Sequence[str] = ()
     """The class names, under the attribute that torchvision's datasets use."""
     bit_depth: int | None = None
     """The real depth of its 16-bit files, if it has any."""
     split_by_default: bool = False
-    """Whether it was set apart from a folder by the default split, which has changed."""
+    """Whether the default split made it from a folder. Release 0.1.0 had another default."""
     domains: Sequence[str] = ()
-    """The name of each image's domain, if there are domains. "Per class" is then per domain too."""
+    """The name of each image's domain, if there are any. Counts per class then hold per domain."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -121,28 +122,33 @@ class Images(Dataset):
 
 @dataclass(frozen=True)
 class ImageData:
-    """A training and a test set. Label i is named `class_names[i]`."""
+    """A training set and a test set with their class names, as `load_images` returns them."""
 
     train: Images
+    """The training images."""
     test: Images
+    """The test images."""
     class_names: list[str]
+    """The name of each label."""
     summary: str = ""
     """What was found in a folder, and what was left out."""
     pool: Images | None = None
-    """The images that a seed divided into the two sets, if one did."""
+    """All the images before a seed split them into the two sets, or None if they came split."""
     domain_names: Sequence[str] = ()
-    """Of a folder that was read by domain."""
+    """The names of the domains, if the folder was read by domain."""
 
     def __post_init__(self) -> None:
         for split in ("train", "test"):
             object.__setattr__(self, split, replace(getattr(self, split), classes=self.class_names))
 
     def first_per_class(self, train: int | None, test: int | None) -> Self:
+        """A copy with only the first `train` training and `test` test images of each class."""
         return replace(
             self, train=self.train.first_per_class(train), test=self.test.first_per_class(test)
         )
 
     def first_classes(self, count: int | None) -> "ImageData":
+        """A copy with only the classes whose labels are below `count`."""
         if count is None:
             return self
         if not 2 <= count <= len(self.class_names):
@@ -151,10 +157,13 @@ class ImageData:
         return replace(self, train=train, test=test, class_names=self.class_names[:count])
 
     def validation(self, train_per_class: int | None = None, *, strict: bool = True) -> Self:
-        """For tuning: some of each class's training images take the place of the test set.
+        """A copy for tuning, in which held-out training images replace the test set.
 
-        They are those after its first `train_per_class`, or without that a fixed random fifth, and
-        at least one. Unless `strict`, a class with none left over gives up a fifth as well.
+        Args:
+            train_per_class: Train on this many images of each class, and hold out the rest. Without
+                it, a fixed random fifth of each class is held out, and at least one image.
+            strict: Raise an error for a class with no more than `train_per_class` images. If it is
+                False, a fifth of such a class is held out.
         """
         held: set[int] = set()
         groups = self.train.shuffled_groups(seed=0)
@@ -179,7 +188,12 @@ class ImageData:
         return replace(self, train=train, test=test)
 
     def after(self, known: Sequence[str]) -> "ImageData":
-        """Relabel for a model that knows the classes `known`: new ones get the next labels."""
+        """A copy that is relabelled for a model which already knows some classes.
+
+        Args:
+            known: The model's class names, by label. They keep their labels, and new classes get
+                the next ones.
+        """
         names = [*known, *(name for name in self.class_names if name not in known)]
         labels = [names.index(name) for name in self.class_names]
         train, test = (
@@ -189,7 +203,7 @@ class ImageData:
         return replace(self, train=train, test=test, class_names=names)
 
     def fingerprint(self) -> str:
-        """Changes with the classes and the images of either set, but not with their folder."""
+        """A hash of the class names and of both sets of images, which ignores where they are."""
         return replace(self, pool=None).fingerprints()[0]
 
     def fingerprints(self) -> tuple[str, str | None]:

@@ -11,9 +11,14 @@ from avl_prompts.data.wrappers import locate, sources
 
 
 def class_names_of(benchmark: Any, names: Sequence[str] | None = None) -> list[str]:
-    """The name of each label that the benchmark's streams yield.
+    """The class name of each label in a benchmark, even if it has renumbered its classes.
 
-    `names` is in the original dataset's order, and by default is that dataset's `classes`.
+    Args:
+        benchmark: An Avalanche benchmark.
+        names: The names in the original dataset's order. The default is that dataset's `classes`.
+
+    Returns:
+        A list whose entry i names label i, to pass as `class_names` to the CLIP methods.
     """
     _check_distinct_labels(benchmark)
     names = _dataset_classes(benchmark.train_stream[0].dataset) if names is None else names

@@ -40,22 +40,27 @@ def load_images(
 
     Args:
         source: "digits", "cifar100", "imagenet-r", "tiny-imagenet", "cub200", or a folder.
-        train_per_class: Keep only the first so many training images of each class.
+        train_per_class: Keep only this many training images of each class, starting from the first.
         test_per_class: The same for test images.
-        download_dir: Where a named dataset is kept, or found. By default, with Avalanche's.
+        download_dir: Where a named dataset is stored. The default is Avalanche's dataset folder.
         test_list: A file that lists ImageNet-R's test images, to match another paper's split.
-        max_side: Larger images are shrunk to this side.
-        seed: Splits a folder that has no test images of its own.
-        split: How. "stable", the default, keeps each image on its side when other files come or
-            go, and tests about a fifth of each class. "exact" tests exactly a fifth.
-        bit_depth: The real depth of a folder's 16-bit files. By default the least that holds
-            all of their values.
-        cache_mb: Decoded files are kept in a temporary file of at most so many MiB, for as long
-            as the images are in use. 0 decodes each file at every use.
-        domains: Read a folder of domains, for `domain_benchmark`: True for all of them, or their
-            names in the order to learn them. The counts per class then hold in each domain.
-        with_test: False leaves the test set empty and its images undecoded, for `validation`.
-        verbose: Print what was found in a folder and what was left out, which is also `summary`.
+        max_side: Larger images are shrunk to this side, in pixels.
+        seed: The seed that splits a folder without test images of its own.
+        split: How such a folder is split. "stable", the default, tests about a fifth of each class,
+            and keeps an image in its set when other files are added or removed. "exact" tests
+            exactly a fifth.
+        bit_depth: The real depth of a folder's 16-bit files. The default is the smallest depth that
+            holds all their values.
+        cache_mb: The most MiB of decoded images to keep in a temporary file while they are in use.
+            0 decodes each file at every use.
+        domains: Read a folder of domains, for `domain_benchmark`. True reads all of them, and a
+            list of names sets their order. The counts per class then apply to each domain.
+        with_test: False leaves the test set empty and undecoded, for `ImageData.validation`.
+        verbose: Print what was found in a folder and what was left out. The result's `summary`
+            holds the same text.
+
+    Returns:
+        The training and test images, with their class names.
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
     check_non_negative(cache_mb=cache_mb)

@@ -21,16 +21,25 @@ def split_benchmark(
     class_order_seed: int | None = None,
     transform: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """An `nc_benchmark` of `tasks` experiences. Labels keep their meaning in `data.class_names`.
+    """Split the classes into tasks, as an Avalanche `nc_benchmark`.
+
+    Labels are not renumbered, so `data.class_names` still names them.
 
     Args:
-        tasks: If the classes do not divide evenly, the first tasks get one more each.
-        first_task_classes: The size of the first task. The other `tasks - 1` share the rest.
-        shots: Tasks after the first keep only so many training images of each class, its first.
-        class_order: "numpy" shuffles as most papers do, with the seed 1993 unless one is given.
-        class_order_seed: Shuffles the classes, which are otherwise in label order.
-        transform: Is applied to every uint8 image. This library's strategies need none, and
-            Avalanche's own need one such as `TimmTransform`.
+        data: The images, from `load_images`.
+        tasks: The number of tasks. If the classes do not divide evenly, the first tasks get one
+            more class each.
+        first_task_classes: The number of classes in the first task. The other tasks share the rest.
+        shots: Tasks after the first keep only this many training images of each class.
+        task_labels: Give each task its own task label, which `scenario="task"` needs.
+        class_order: "numpy" shuffles the classes with NumPy's generator, as is usual in the field,
+            with the seed 1993 unless one is given.
+        class_order_seed: The seed that shuffles the classes, which are otherwise in label order.
+        transform: A function that is applied to every uint8 image. This library's strategies need
+            none, and Avalanche's own need one such as `TimmTransform`.
+
+    Returns:
+        A benchmark with a `train_stream` and a `test_stream`.
     """
     check_counts(shots=shots)
     order = shuffled(sorted(set(data.train.targets)), class_order_seed, class_order)
@@ -50,10 +59,17 @@ def domain_benchmark(
     class_order_seed: int | None = None,
     transform: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """One training and one test experience per domain. Its `domain_names` has their order.
+    """A domain-incremental benchmark, with one training and one test experience for each domain.
 
-    `data` is from `load_images(folder, domains=True)`. The keywords are those of
-    `split_benchmark`, and here it is the domains that are shuffled.
+    Args:
+        data: The images, from `load_images(folder, domains=True)`.
+        shots: Domains after the first keep only this many training images of each class.
+        class_order: As for `split_benchmark`, but it shuffles the domains.
+        class_order_seed: The seed that shuffles the domains.
+        transform: As for `split_benchmark`.
+
+    Returns:
+        A benchmark with a `train_stream`, a `test_stream`, and `domain_names` in their order.
     """
     check_counts(shots=shots)
     if not data.domain_names:

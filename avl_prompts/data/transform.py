@@ -9,10 +9,12 @@ from avl_prompts.backbones.preprocess import Preprocess
 class TimmTransform:
     """Resizes and normalises one uint8 image as a timm model's weights expect.
 
-    Avalanche's own strategies need it, as the `transform` of `split_benchmark`.
+    Pass it as the `transform` of `split_benchmark` to train one of Avalanche's own strategies. This
+    library's strategies do not need it.
 
     Args:
-        image_size: By default the size that the model was built for.
+        model: The timm model.
+        image_size: The side to resize to. By default it is the size that the model was built for.
     """
 
     def __init__(self, model: nn.Module, image_size: int | None = None) -> None:

@@ -17,18 +17,25 @@ _ROUNDING = 1e-3
 
 
 class Guess(NamedTuple):
+    """A class's `name` with its `probability`, as `Classifier.top_k` returns them."""
+
     name: str
     probability: float
 
 
 class Classifier(nn.Module):
-    """Maps images to logits, with -inf for the classes that training never met.
+    """A trained model for inference, as `load_model` returns it. Calling it gives logits.
 
     It takes one image, or a batch or list of them. An image is a PIL image, or a tensor or NumPy
-    array of uint8 or of floats in [0, 1], with its channels first or last. One whose shape is not
-    among `shapes`, those of the training images, is first cut and resized to the largest of them.
-    `class_names[i]` names label i. A solved head's logits only rank the classes, so take
-    `probabilities` in place of their softmax.
+    array of uint8 or of floats in [0, 1], with its channels first or last. An image whose shape did
+    not occur in training is first cropped and resized to the largest shape that did.
+
+    The logits of classes that were never trained on are -inf. The logits of a solved head only rank
+    the classes, so use `probabilities` instead of their softmax.
+
+    Attributes:
+        class_names (list[str]): The name of each label.
+        model (PromptModel): The method's own model.
     """
 
     seen: Tensor
@@ -56,11 +63,12 @@ class Classifier(nn.Module):
         return calibration_of(self.model.head, self.seen)
 
     def probabilities(self, images: Any) -> Tensor:
-        """As (images, classes), in the order of the logits. A class never met has 0."""
+        """The probability of each label, as (images, classes). A class never trained on has 0."""
         return self.calibration(self(images), self.seen)
 
     def top_k(self, images: Any, k: int = 1) -> list[list[Guess]]:
-        """Each image's `k` most probable classes, best first, and at most all that it knows."""
+        """Each image's `k` most probable classes, best first, or all known ones if there are
+        fewer."""
         check_counts(k=k)
         logits = self(images)
         labels = logits.argsort(dim=1, descending=True, stable=True)
@@ -72,6 +80,7 @@ class Classifier(nn.Module):
         ]
 
     def features(self, images: Any) -> Tensor:
+        """The pooled features that the head reads, as (images, width)."""
         return self.model.features(self.preprocess(images))
 
     def preprocess(self, images: Any) -> Tensor:
@@ -86,7 +95,7 @@ class Classifier(nn.Module):
         return torch.cat([self.model.backbone.preprocess.from_pixels(x) for x in pixels])
 
     def fitting_shape(self, shape: Shape) -> Shape:
-        """Where the checkpoint records no shape, it is the image's central square."""
+        """The shape to crop and resize to. If the checkpoint has none, it is the central square."""
         return shape if shape in self.shapes else max(self.shapes, default=(min(shape),) * 2)
 
     def _pixels(self, image: Any) -> Tensor:

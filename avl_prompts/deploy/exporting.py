@@ -33,14 +33,21 @@ def export(
     method: str | type | None = None,
     backbone: str | nn.Module | None = None,
 ) -> dict[str, Any]:
-    """Write the model in a checkpoint folder, or in a run's, to a `.pt2` or an `.onnx` file.
+    """Write a trained model as one `.pt2` or `.onnx` file, which runs without this library.
 
-    The file computes in fp32. It maps any number of uint8 images to the logits and the
-    probabilities of `load_model`, whose keywords `method` and `backbone` are.
+    The file maps a batch of uint8 images to the logits and the probabilities that `load_model`
+    would give. It computes in fp32.
+
+    Args:
+        folder: A checkpoint's folder, or a run's.
+        file: The file to write. Its suffix selects the format.
+        overwrite: Replace the file if it exists.
+        method: As for `load_model`.
+        backbone: As for `load_model`.
 
     Returns:
-        What the file holds as JSON beside the graph: `class_names`, and `image_shape` as
-        channels, height and width.
+        The metadata that the file holds as JSON: `class_names`, and `image_shape` as channels,
+        height and width.
     """
     file = Path(file).expanduser()
     _check_target(file, overwrite)

@@ -13,14 +13,16 @@ from avl_prompts.text import printable
 
 @dataclass(frozen=True)
 class Lesson:
-    """What `teach` has added. As text it is a summary."""
+    """What `teach` has added to a model. Printing it gives a summary."""
 
     files: dict[str, list[Path]]
-    """The images of each class."""
+    """The image files of each class, by its name."""
     labels: dict[str, int]
+    """The label of each class, by its name."""
     new: list[str]
     """The classes that the model had not learned before."""
     notes: list[str]
+    """Remarks for the user, which the summary ends with."""
 
     def __str__(self) -> str:
         counts = [

@@ -27,14 +27,19 @@ def load_model(
     device: str | torch.device = "cpu",
     precision: Precision | None = None,
 ) -> Classifier:
-    """The model in a checkpoint folder, or in a run's, ready for inference.
+    """Load a trained model for inference, without importing Avalanche.
 
     Args:
-        method: The strategy's class, or "FILE.py:CLASS", if the model is your own and is not
-            installed. A checkpoint never has a file imported.
-        backbone: By default the one that the checkpoint names. Pass it if it had no name, or has
-            moved. Its weights must be the same.
-        precision: By default fp32 if it was trained so, and otherwise "auto".
+        folder: A checkpoint's folder, or a run's.
+        method: The strategy's class, or "FILE.py:CLASS", if the method is your own and is not
+            installed. A checkpoint never causes a file to be imported.
+        backbone: By default the one that the checkpoint names. Pass it if it had no name, or if its
+            file has moved. Its weights must be the same.
+        device: The device to load the model on.
+        precision: By default fp32 if the model was trained in fp32, and otherwise "auto".
+
+    Returns:
+        The model, in evaluation mode.
     """
     state = read_checkpoint(folder)
     classifier = classifier_of(state, method, backbone, device, precision)

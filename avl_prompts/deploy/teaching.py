@@ -33,15 +33,20 @@ def teach(
     backbone: str | nn.Module | None = None,
     device: str | torch.device = "auto",
 ) -> Lesson:
-    """Save to `out` a copy of the model in `folder` that has also learned the images in `data`.
+    """Add new classes or images to a trained model without gradient steps, and save it as a copy.
 
     Args:
-        data: It holds one folder of images for each class, new or known.
-        out: A new or empty folder.
-        solve_head: Replace the head with one that is solved from `data` alone, which must then
-            hold every class. A model whose head was trained by gradients needs this once.
+        folder: A checkpoint's folder, or a run's. It is left unchanged.
+        data: A folder with one subfolder of images for each class, new or known.
+        out: A new or empty folder for the copy.
+        solve_head: Replace the head with one that is solved from `data` alone, which must then hold
+            every class. A model whose head was trained by gradients needs this once.
         method: As for `load_model`.
         backbone: As for `load_model`.
+        device: The device that computes the features.
+
+    Returns:
+        What was added. Print it for a summary.
     """
     out = Path(out).expanduser()
     if out.exists() and (not out.is_dir() or any(path.name != LOCK for path in out.iterdir())):

@@ -1,1 +1,1 @@
-"""The papers' metrics and feature-space measurements."""
+"""Accuracy, forgetting and feature drift, and the default evaluator."""

@@ -1,4 +1,4 @@
-"""The accuracies and the forgetting that papers report, as an Avalanche metric."""
+"""The usual accuracies and the forgetting of continual learning, as an Avalanche metric."""
 
 from typing import Any
 
@@ -14,22 +14,28 @@ from avl_prompts.view import StrategyView
 
 
 class PaperMetrics(PluginMetric):
-    """Four figures after each `eval`, as fractions, for any strategy.
+    """An Avalanche metric that gives the field's usual accuracies and forgetting after each `eval`.
 
-    `Average_Accuracy` weighs tasks equally, and `Final_Accuracy` weighs test images equally.
-    `Average_Incremental_Accuracy` is the mean of the latter over the tasks so far, and
-    `Average_Forgetting` is measured from a task's best earlier accuracy. Unlike Avalanche's stream
-    metrics, all leave out tasks yet to come. A figure that lacks an evaluation it needs is not
-    emitted.
+    It works with any strategy, and its four figures are fractions. Unlike Avalanche's stream
+    metrics, they cover only the tasks learned so far. A figure is left out if an evaluation that it
+    needs is missing.
 
-    Experience i of an evaluation stream is the test of training experience i, so a stream of
-    another length gets none. The exception is a single test set, as `ni_benchmark` has. It has no
-    forgetting, and its accuracies cover its images of the classes seen.
+    | Figure | Meaning |
+    |---|---|
+    | `Average_Accuracy` | The mean of the tasks' accuracies |
+    | `Final_Accuracy` | The accuracy over all the tasks' test images |
+    | `Average_Incremental_Accuracy` | The mean of the final accuracy after each task |
+    | `Average_Forgetting` | The mean drop from each earlier task's best earlier accuracy |
 
-    The pieces of a `split_online_stream` count towards the task that they were cut from. A
-    task-free stream has only the first two, which both cover the whole evaluation stream.
+    Experience i of an evaluation stream must be the test of training experience i, so a stream of
+    another length gets no figures. The exception is a single test set, as `ni_benchmark` has. It
+    has no forgetting, and its accuracies cover its images of the classes seen so far.
 
-    `matrices` holds the accuracy matrix of each evaluation stream, by the stream's name.
+    The sub-experiences of a `split_online_stream` count towards the task that they came from. A
+    task-free stream has only the first two figures, which both cover the whole evaluation stream.
+
+    Attributes:
+        matrices (dict): The accuracy matrix of each evaluation stream, by the stream's name.
     """
 
     def __init__(self) -> None:

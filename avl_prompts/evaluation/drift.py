@@ -10,11 +10,11 @@ from avl_prompts.view import StrategyView
 
 
 def collect_features(strategy: StrategyView, experience: Any) -> Tensor:
-    """`strategy.model.features` of the experience's images, in order, on the CPU."""
+    """The model's current features for a test experience's images, in order and on the CPU."""
     model: Any = strategy.model
     return ImageSet.of_test(strategy, experience).collect(lambda x: [model.features(x).cpu()])[1]
 
 
 def feature_drift(before: Tensor, after: Tensor) -> float:
-    """100 * (1 - cosine), averaged over the images."""
+    """The drift between the same images' features at two times: the mean of 100 * (1 - cosine)."""
     return 100 * (1 - F.cosine_similarity(before.double(), after.double()).mean().item())

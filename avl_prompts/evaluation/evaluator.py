@@ -16,10 +16,18 @@ from avl_prompts.evaluation.training import EpochMetrics
 def make_evaluator(
     *extra_metrics: Any, loggers: Sequence[Any] | Callable[[], Sequence[Any]] | None = None
 ) -> EvaluationPlugin:
-    """Avalanche's default metrics with the papers', and no read from the device in a step.
+    """Build the strategies' default evaluator, with further metrics or other loggers.
 
-    `loggers` defaults to an `InteractiveLogger`. Under torchrun, pass a function that builds
-    them: it is called on rank 0 alone.
+    It has Avalanche's accuracy and loss metrics, and `PaperMetrics`. None of these waits for the
+    device during a training step.
+
+    Args:
+        *extra_metrics: Further Avalanche metrics, such as an `AnalysisMetric`.
+        loggers: The default is one `InteractiveLogger`. Under torchrun, pass a function that builds
+            the loggers, which is called on rank 0 alone.
+
+    Returns:
+        A plugin to pass as a strategy's `evaluator`.
     """
     if distributed.rank():
         loggers = []

@@ -10,8 +10,9 @@ from avl_prompts.checks import check_non_negative, check_positive
 class SimSiamLoss(nn.Module):
     """The mean negative cosine of the pairs (Chen and He, 2021).
 
-    >>> SimSiamLoss()(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]]))
-    tensor(-0.6000)
+    Examples:
+        >>> SimSiamLoss()(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]]))
+        tensor(-0.6000)
     """
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
@@ -23,8 +24,9 @@ class InfoNCELoss(nn.Module):
 
     The logits are cosines over `temperature`.
 
-    >>> InfoNCELoss(temperature=1.0)(torch.eye(2), torch.eye(2))
-    tensor(0.3133)
+    Examples:
+        >>> InfoNCELoss(temperature=1.0)(torch.eye(2), torch.eye(2))
+        tensor(0.3133)
     """
 
     def __init__(self, temperature: float = 0.1) -> None:
@@ -40,9 +42,10 @@ class InfoNCELoss(nn.Module):
 class BarlowTwinsLoss(nn.Module):
     """Pulls the cross-correlation of the two sides towards the identity (Zbontar et al., 2021).
 
-    >>> twins = torch.tensor([[1.0, 1.0], [-1.0, -1.0]])
-    >>> BarlowTwinsLoss()(twins, twins)
-    tensor(0.0100)
+    Examples:
+        >>> twins = torch.tensor([[1.0, 1.0], [-1.0, -1.0]])
+        >>> BarlowTwinsLoss()(twins, twins)
+        tensor(0.0100)
     """
 
     def __init__(self, redundancy_weight: float = 0.005) -> None:
@@ -59,9 +62,10 @@ class BarlowTwinsLoss(nn.Module):
 class VICRegLoss(nn.Module):
     """Squared error, with variance and covariance terms for each side (Bardes et al., 2022).
 
-    >>> spread = torch.tensor([[2.0], [-2.0]])
-    >>> VICRegLoss()(spread, spread + 1)
-    tensor(25.)
+    Examples:
+        >>> spread = torch.tensor([[2.0], [-2.0]])
+        >>> VICRegLoss()(spread, spread + 1)
+        tensor(25.)
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from avl_prompts.checks import check_counts, check_positive
 
 
 class Distillation(nn.Module):
-    """A loss that reads the features themselves, with no projector or predictor between."""
+    """The base class for a loss on the features themselves, without a projector or a predictor."""
 
     def observe(self, features: Tensor, task_loss: Tensor) -> None:
         """Called at every training step, from the first task on, before the backward pass."""
@@ -22,8 +22,9 @@ class Distillation(nn.Module):
 class PODNetLoss(Distillation):
     """PODNet's flat term: the squared distance of unit features (Douillard et al., 2020).
 
-    >>> PODNetLoss()(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]]))
-    tensor(0.8000)
+    Examples:
+        >>> PODNetLoss()(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]]))
+        tensor(0.8000)
     """
 
     def forward(self, student: Tensor, teacher: Tensor) -> Tensor:
@@ -36,8 +37,9 @@ class VIDLoss(Distillation):
     The teacher's negative log-likelihood per channel, less its constant, under a Gaussian with a
     learned variance per channel. The mean is a linear map of the student, at first the identity.
 
-    >>> VIDLoss(width=2, initial_variance=1.0)(torch.zeros(1, 2), torch.ones(1, 2)).detach()
-    tensor(0.5000)
+    Examples:
+        >>> VIDLoss(width=2, initial_variance=1.0)(torch.zeros(1, 2), torch.ones(1, 2)).detach()
+        tensor(0.5000)
     """
 
     _MIN_VARIANCE = 1e-5
@@ -64,8 +66,9 @@ class AFCLoss(Distillation):
     squared gradient of each image's task loss, summed over all steps before the latest
     `consolidate` and scaled to a mean of 1. Until then all channels count equally.
 
-    >>> AFCLoss(width=2)(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]]))
-    tensor(0.8000)
+    Examples:
+        >>> AFCLoss(width=2)(torch.tensor([[3.0, 4.0]]), torch.tensor([[2.0, 0.0]]))
+        tensor(0.8000)
     """
 
     importance: Tensor

@@ -14,15 +14,19 @@ from avl_prompts.models.protocol import Prompt
 
 
 def uniform_parameter(*shape: int) -> nn.Parameter:
-    """The papers' start for prompts and keys."""
+    """A parameter that is uniform in [-1, 1], as L2P and DualPrompt start their prompts and
+    keys."""
     return nn.Parameter(torch.empty(shape).uniform_(-1, 1))
 
 
 class Prefixes(nn.Module):
-    """One key/value prefix per layer in `lengths`. A length counts keys and values each.
+    """Learned key/value prefixes for some of the backbone's layers. Calling it returns `Edits`.
 
-    With a `pool_size`, each layer has so many prefixes, and the call takes their `weights` for
-    each image as (batch, pool_size).
+    Args:
+        backbone: The backbone that the prefixes are for.
+        lengths: The prefix's length by layer. A length of 5 is five keys and five values.
+        pool_size: Give each layer this many prefixes. The call then takes weights of the shape
+            (batch, pool_size), and each image gets its weighted sum of them.
     """
 
     def __init__(
@@ -53,7 +57,17 @@ class Prefixes(nn.Module):
 
 
 class LowRankChanges(nn.Module):
-    """A change of `rank` to each of `sites` in each of `layers`, as in LoRA. It starts at zero."""
+    """Learned LoRA changes to the backbone's linear maps. Calling it returns `Edits`.
+
+    The changes start at zero.
+
+    Args:
+        backbone: The backbone that the changes are for.
+        layers: The layers to change.
+        rank: The rank of each change.
+        sites: The maps to change in each layer: "q", "k", "v", "proj", "fc1" or "fc2".
+        scale: The factor on each change.
+    """
 
     def __init__(
         self,
@@ -87,7 +101,7 @@ class LowRankChanges(nn.Module):
 
 
 class PromptTokens(nn.Module):
-    """`length` tokens to join each image's own."""
+    """`length` learned tokens that join each image's own. Calling it returns them."""
 
     def __init__(self, backbone: FrozenViT, length: int) -> None:
         super().__init__()

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 
 class PerTask(nn.Module):
-    """Holds `first`, and a copy of it for each later task. Only the latest trains.
+    """Holds one module for each task, of which only the latest trains. Iterate over it for all.
 
-    A state dict brings its own number of tasks.
+    Loading a state dict restores its number of tasks.
+
+    Args:
+        first: The first task's module. Each later task gets a copy of it.
     """
 
     def __init__(self, first: nn.Module) -> None:
@@ -23,7 +26,7 @@ class PerTask(nn.Module):
         return iter(self.tasks)
 
     def begin_task(self) -> Any:
-        """Returns the task's module, for the caller to give it its starting values."""
+        """Freeze the earlier tasks' modules, and return the new task's for you to initialise."""
         if self.begun:
             self.requires_grad_(False).zero_grad()
             self.tasks.append(copy.deepcopy(self.tasks[0]))

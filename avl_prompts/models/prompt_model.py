@@ -21,26 +21,32 @@ if TYPE_CHECKING:
 
 
 class PromptModel(FeatureModel):
-    """A prompted classifier. A subclass builds its parts, and overrides `edits` or `tokens`.
+    """The base class of a prompt method's model: a frozen backbone, prompts and a head.
 
-    `forward` and `features` are inference in either module mode, and treat each image on its
-    own. Avalanche leaves a model in training mode, and LwF calls its copy that way, so choices
-    that belong to training live in `training_features` alone.
+    A subclass builds its learned parts, and overrides `edits` or `tokens`.
+
+    `forward` and `features` compute inference whether or not the module is in training mode, and
+    must treat each image independently of its batch. Put whatever differs in training into
+    `training_features`. The reason is that Avalanche leaves a model in training mode, and LwF calls
+    its copy that way.
 
     Args:
+        backbone: The frozen backbone.
         head: The number of classes for a linear head, or a module with `out_features`.
+        options: The strategy's options.
     """
 
     backbone: FrozenViT
     uses_query = False
-    """Whether inference reads the unprompted backbone's feature, which evaluation then keeps."""
+    """Whether inference reads the unprompted backbone's feature, which evaluation then caches."""
     counters: tuple[str, ...] = ()
-    """The buffers to which `training_features` adds. Under torchrun, all ranks' counts join."""
+    """The names of the buffers that `training_features` adds to. Under torchrun, the additions of
+    all ranks are summed."""
     growing: tuple[str, ...] = (
         *("head.weight", "head.bias", "head.trained.weight", "head.trained.bias"),
         *("head.statistics.sums", "head.statistics.counts", "head.statistics.taught"),
     )
-    """How the entries of the state dict begin that may have more rows than a checkpoint's."""
+    """The prefixes of the state dict's entries that may have more rows than a checkpoint's."""
 
     def __init__(self, backbone: FrozenViT, head: int | nn.Module, options: PromptOptions) -> None:
         super().__init__()
@@ -52,7 +58,8 @@ class PromptModel(FeatureModel):
     def build(
         cls, backbone: str | nn.Module, classes: Any, options: Any, dtype: torch.dtype
     ) -> Self:
-        """For training and for `load_model` alike. `classes` is their number, or their names."""
+        """Build the model, for training or `load_model`. `classes` is a number or a list of
+        names."""
         size, crop = options.image_size, options.test_crop
         return cls(
             FrozenViT(backbone, image_size=size, dtype=dtype, test_crop=crop), classes, options
@@ -68,38 +75,44 @@ class PromptModel(FeatureModel):
         return {}
 
     def tokens(self, x: Tensor) -> Tensor | None:
-        """The prompt tokens that join those of the images: (length, width), or that per image."""
+        """The prompt tokens for the images `x`, as (length, width) or (batch, length, width)."""
         return None
 
     def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
         """The pooled features that the head reads.
 
-        In task-incremental evaluation, `experience` says for each image which experience taught
-        its task, counted from 0, or -1 if none did.
+        Args:
+            x: A batch of images.
+            experience: In task-incremental evaluation, the index of the experience that taught each
+                image's task, or -1 if none did.
         """
         return self.backbone(self.backbone.embed(x), self.edits(x), self.tokens(x))
 
     def training_features(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Features for a training step, and the method's own term of the loss."""
+        """The features for a training step, and the method's own term of the loss."""
         return self.features(x), 0.0
 
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         """Called once before the first step of each experience, and never on online streams."""
 
     def read_experience(self, images: "ImageSet") -> None:
-        """Called after `begin_experience`, for a method that looks at a task before it trains."""
+        """Called after `begin_experience`, for a method that reads a task's images before
+        training."""
 
     def finish_experience(self, images: "ImageSet") -> None:
-        """Called last in each experience. It prepares for the next, and changes no prediction."""
+        """Called last in each experience, to prepare for the next. It must change no prediction."""
 
     def prompt_parameters(self) -> Iterator[Prompt]:
-        """What projection protects. By default, the prompts of the blocks that the model holds."""
+        """The prompts that gradient projection protects.
+
+        By default they are those of the model's `Prefixes`, `LowRankChanges` and `PromptTokens`.
+        """
         for module in self.modules():
             if isinstance(module, Prefixes | LowRankChanges | PromptTokens):
                 yield from module.prompt_parameters()
 
     def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """What the spaces of `prompt_parameters` meet."""
+        """Yield (space, activations) for the spaces of `prompt_parameters`, for the images `x`."""
         embedded, tokens = self.backbone.embed(x), self.tokens(x)
         if tokens is not None:
             yield "tokens", self.backbone.patches(embedded)
@@ -107,11 +120,11 @@ class PromptModel(FeatureModel):
         yield from self.backbone.activations(embedded, self.edits(x), tokens)
 
     def stored_options(self) -> dict[str, Any]:
-        """As a checkpoint holds them, with one form for each way of asking for the same model."""
+        """The options as a checkpoint stores them. Equivalent options must give the same result."""
         return self.options.values()
 
     def learned_parameters(self) -> int:
-        """How many numbers training has had to set so far."""
+        """The number of parameters that have been trained so far."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:

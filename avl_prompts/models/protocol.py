@@ -1,4 +1,4 @@
-"""What plugins know of a model: its prompt parameters, and the activations that each meets."""
+"""What plugins need of a model: its prompt parameters, and the activations that each acts on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,19 +13,20 @@ PromptKind = Literal["tokens", "pool_keys", "prefix_keys", "prefix_values", "inp
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt parameter, and the name of the activation space that it lives in.
+    """Describes one prompt parameter to the plugins. A model's `prompt_parameters` yields these.
 
-    Several parameters may share one space. `kind` fixes the shapes:
+    | `kind` | Shape of the parameter | Shape of the activations |
+    |---|---|---|
+    | "tokens", "pool_keys" | (..., width) | (..., width) |
+    | "input_factor" | (..., rank, inputs) | (..., inputs) |
+    | "prefix_keys" | (..., heads, length, head_dim) | (batch, heads, tokens, head_dim) |
+    | "prefix_values" | (..., heads, length, head_dim) | (batch, heads, tokens, length) |
 
-    =============  ==============================  ================================
-    kind           parameter                       activations
-    =============  ==============================  ================================
-    tokens         (..., width)                    (..., width)
-    pool_keys      (..., width)                    (..., width)
-    input_factor   (..., rank, inputs)             (..., inputs)
-    prefix_keys    (..., heads, length, head_dim)  (batch, heads, tokens, head_dim)
-    prefix_values  (..., heads, length, head_dim)  (batch, heads, tokens, length)
-    =============  ==============================  ================================
+    Attributes:
+        space: The name of the activations that the parameter acts on, as `prompt_activations`
+            yields it. Several parameters may share a space.
+        parameter: A whole `nn.Parameter` of the model.
+        kind: What the parameter is, which fixes the shapes in the table.
     """
 
     space: str

@@ -16,12 +16,14 @@ from avl_prompts.view import Clock, StrategyView
 
 
 class StatefulPlugin(SupervisedPlugin):
-    """An Avalanche plugin that checkpoints hold, under the name of its class.
+    """The base class for an Avalanche plugin whose options and state are saved in checkpoints.
 
-    It is built from the fields of its `Options`, which `load` compares with the checkpoint's.
+    Its constructor takes the fields of its `Options`, and `load` compares their values with the
+    checkpoint's. The state is stored under the name of the plugin's class.
     """
 
     Options: ClassVar[type[config.Options]] = config.Options
+    """The dataclass whose fields are the plugin's keywords. `self.options` holds their values."""
     unfinished = False
     """Whether `finish_task` has yet to change the model's predictions in this task."""
 
@@ -34,24 +36,24 @@ class StatefulPlugin(SupervisedPlugin):
         self.options = self.Options.of(self._given)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors, numbers and strings, in lists and dictionaries."""
+        """The state to save: tensors, numbers and strings, in lists and dictionaries."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The tensors may be on any device. `resume` follows."""
+        """Restore a saved state, whose tensors may be on any device. `resume` is called next."""
 
     def named_parameters(self) -> dict[str, Tensor]:
-        """Those that it adds to the optimizer, whose state there is saved under these names."""
+        """The parameters that the plugin adds to the optimizer, so that their state is saved."""
         return {}
 
     def join(self, strategy: StrategyView) -> None:
         """Called when one of this library's strategies is built with the plugin."""
 
     def resume(self, strategy: StrategyView) -> None:
-        """Take up the loaded state with `strategy`, whose model has been loaded too."""
+        """Called after the plugin's state and the strategy's model have both been loaded."""
 
     def finish_task(self, strategy: StrategyView, workers: int) -> Any:
-        """Do now what the task's end does. An evaluation in mid-task calls it, and undoes it."""
+        """Do the work of a task's end. An evaluation in mid-task calls this, and then undoes it."""
 
     def stored_options(self) -> dict[str, Any]:
         return self.options.values()
@@ -60,7 +62,7 @@ class StatefulPlugin(SupervisedPlugin):
         self.options = self.Options.of(self._given | self.Options.inherited(self._given, saved))
 
     def log(self, strategy: StrategyView, name: str, value: float) -> None:
-        """Publish a value at the end of a task or a stage."""
+        """Send a value to the strategy's loggers, at the end of a task or a stage."""
         step = strategy.clock.train_iterations
         if is_online(strategy.experience):
             step += 1  # The clock is the last plugin to hear of the step that just ended.

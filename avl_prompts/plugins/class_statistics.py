@@ -24,11 +24,17 @@ _SOLVING_BYTES = 6 * 8
 
 
 class ClassStatisticsPlugin(StatefulPlugin):
-    """After each experience, add its images' features to sums from which a head is solved.
+    """Predicts with a ridge classifier that is solved from running sums of random features.
 
-    The model's head becomes a `SolvedHead`, which holds the sums and predicts. The model's own
-    stays inside it, and still trains the prompts. On an online stream each sub-experience counts
-    as an experience. `StatisticsOptions` has the keywords.
+    After each experience, it adds the images' features to the sums, with a correction for their
+    drift. On an online stream, each sub-experience counts as an experience. The model's head
+    becomes a `SolvedHead`, which holds the sums and predicts. The original head stays inside it,
+    and still trains the prompts.
+
+    Its keywords are the fields of `StatisticsOptions`, of which `size` may be given by position.
+
+    The classifier follows McDonnell et al., [RanPAC: Random Projections and Pre-trained Models for
+    Continual Learning](https://arxiv.org/abs/2307.02251), NeurIPS 2023.
     """
 
     Options = StatisticsOptions
@@ -45,11 +51,19 @@ class ClassStatisticsPlugin(StatefulPlugin):
         self.attach(strategy.model)
 
     def attach(self, model: nn.Module, shape: tuple[int, int] | None = None) -> SolvedHead:
-        """Give `model` its solved head, unless it has one.
+        """Give a model its solved head, unless it has one.
 
-        This library's strategies do so when they are built. A module of your own gets it in
-        training, so call this before you load a trained one's state dict into a new one. `shape`
-        is the features' width and the number of classes, by default those of the head's layer.
+        This library's strategies do so when they are built. A module of your own gets its solved
+        head during training, so call this on a new one before you load a trained state dict into
+        it.
+
+        Args:
+            model: The model whose head is replaced.
+            shape: The width of the features and the number of classes. By default they are those of
+                the head's linear layer.
+
+        Returns:
+            The model's solved head.
         """
         head: Any = find_head(model, self.options.head)
         if (solved := self._solved_head(model)) is None:
@@ -67,7 +81,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
         return solved
 
     def statistics(self, strategy: StrategyView) -> ClassStatistics | None:
-        """None until the model has its solved head."""
+        """The running sums of the strategy's model, or None until it has its solved head."""
         solved = self._solved_head(strategy.model)
         return None if solved is None else solved.statistics
 

@@ -1,4 +1,4 @@
-"""Take back as much of a task's training as moved the features too far to correct."""
+"""Undo as much of a task's training as changed the features too much to correct."""
 
 import math
 from typing import Any
@@ -22,8 +22,8 @@ _MARGIN = 0.95  # Each try aims a little under the limit, so that few are needed
 class DriftLimit(StatefulPlugin):
     """After each task but the first, pulls the prompt back towards its value at the task's start.
 
-    It goes as far as brings the features' mean squared move within `limit` times their variance,
-    on a sample of the task's images. It comes before the plugins that read the prompt.
+    It stops once the mean squared change of the features, on a sample of the task's images, is
+    within `limit` times their variance. It runs before the plugins that read the prompt.
     """
 
     Options = DriftLimitOptions

@@ -33,18 +33,22 @@ _AVALANCHE_PLUGINS = {
 
 
 class MethodContract:
-    """Derive a class whose name begins with `Test`, and set its `method`.
+    """The pytest tests that every method should pass, for you to run on your own method.
 
-    The tests train it on three tasks of two colours, with a random backbone that is 32 wide.
+    Derive a class whose name begins with `Test`, and set its `method`. The tests check that the
+    method learns, that a prediction does not depend on its batch, that a seed fixes the result,
+    that a checkpoint resumes exactly, and that plugins take effect. They train on three tasks of
+    two colours each, with a random backbone of width 32.
     """
 
     method: ClassVar[str | type]
+    """The strategy's class, its registered name, or "FILE.py:CLASS"."""
     keywords: ClassVar[Mapping[str, Any]] = {}
-    """For the strategy, such as smaller sizes. They come before those of the tests."""
+    """Keywords for the strategy, such as smaller sizes. They override those of the tests."""
     depth: ClassVar[int] = 12
-    """The backbone's layers."""
+    """The number of layers of the backbone."""
     idle_plugins: ClassVar[tuple[str, ...]] = ()
-    """Those that must change nothing, as "ewc" does where all that was learned is frozen."""
+    """The plugins that must have no effect, such as "ewc" if all earlier parameters are frozen."""
     _alone: ClassVar[Tensor]
 
     def backbone(self) -> Any:

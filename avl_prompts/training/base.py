@@ -1,4 +1,4 @@
-"""Build a strategy. The prompt methods and the baselines share it, so that they can be compared."""
+"""The constructor that the prompt methods and the baselines share, so that they are comparable."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -28,18 +28,10 @@ _DEFAULT: Any = object()
 
 
 class Strategy(CheckedCalls):
-    """Comes before an Avalanche template among a class's bases.
+    """The shared base of all strategies. It comes before an Avalanche template in a class's bases.
 
-    Its other keywords are the fields of `Options`, and those of that template.
-
-    Args:
-        num_classes: Labels run from 0 to `num_classes - 1`. CLIP takes `class_names` instead.
-        backbone: A timm ViT or an open_clip model, which is copied, or a pretrained one's name.
-        augment: What is done to training batches, on the device. None turns it off. The default
-            is `CropAndFlip(min_crop_area, flip)`. Unless one of the three is given, it is left
-            out for a dataset whose own transforms are random.
-        optimizer: Called as `optimizer(parameters, lr=lr)`. By default Adam, and SGD for CLIP.
-        evaluator: By default `make_evaluator()`. None computes the same metrics in silence.
+    Its keywords are those that `PromptTemplate` describes, the fields of `Options`, and those of
+    the Avalanche template.
     """
 
     Options: ClassVar[type[TrainingOptions]] = TrainingOptions

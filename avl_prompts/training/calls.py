@@ -37,9 +37,20 @@ class CheckedCalls(Minibatches):
         return self.options.needs_boundaries
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
-        """Check the experiences, then train on each. Returns the metrics of this call.
+        """Train on each of the experiences in turn.
 
-        An online stream is read once, and each sub-experience is checked when its turn comes.
+        Tasks are all checked before the first step. An online stream is read only once, so each
+        sub-experience is checked when its turn comes.
+
+        Args:
+            experiences: An experience, or a stream or list of them.
+            eval_streams: The streams to evaluate on during training, as `eval_every` sets.
+            **kwargs: The loader's `num_workers`, `pin_memory`, `persistent_workers`, `shuffle` and
+                `drop_last`, and any keyword that a plugin's callback names.
+                `reset_optimizer_state=False` keeps the optimizer's state between tasks.
+
+        Returns:
+            The metrics of this call alone, by name.
         """
         check_keywords(kwargs, self.plugins)
         adapt_parts(self)
@@ -53,9 +64,16 @@ class CheckedCalls(Minibatches):
         return metrics
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        """Evaluate on an experience or a stream. Returns the metrics of this call.
+        """Evaluate the model.
 
-        In mid-task, it scores the model that the task would leave if it ended now.
+        In the middle of a task, it scores the model that would result if the task ended now.
+
+        Args:
+            exp_list: An experience, or a stream or list of them.
+            **kwargs: The loader's `num_workers`, `pin_memory` and `persistent_workers`.
+
+        Returns:
+            The metrics of this call alone, by name. Accuracies are fractions.
         """
         check_keywords(kwargs, self.plugins)
         adapt_parts(self)

@@ -1,4 +1,4 @@
-"""A strategy's whole state, out to a checkpoint and back in."""
+"""Save a strategy's whole state to a checkpoint, and load it again."""
 
 import inspect
 import warnings
@@ -32,11 +32,13 @@ class Saves(Strategy):
     clock: Any
 
     def save(self, folder: str | Path, extra: Any = None) -> None:
-        """Write everything that training needs to go on, without the backbone.
+        """Write a checkpoint with everything that training needs to continue, except the backbone.
 
-        An earlier checkpoint in `folder` is replaced in one step. `extra` may hold tensors,
-        numbers and strings in lists and dictionaries, and is returned by `load`. Under torchrun,
-        call this on every rank: rank 0 writes.
+        Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
+
+        Args:
+            folder: Where to write. An earlier checkpoint there is replaced atomically.
+            extra: Your own tensors, numbers and strings, in lists and dictionaries.
         """
         if self.mid_training:
             raise RuntimeError(
@@ -54,11 +56,18 @@ class Saves(Strategy):
         distributed.on_main(lambda: write_checkpoint(Path(folder).expanduser(), state))
 
     def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
-        """Go on from a checkpoint, or from a run's folder. A refused one changes nothing.
+        """Restore the strategy and torch's random state from a checkpoint, to continue training.
 
-        The strategy must have been built as the saved one was, except that it may have more
-        classes and a larger pool. `allow` names the training settings that differ on purpose,
-        such as "lr". The global random state becomes the saved one.
+        The strategy must have been built as the saved one was, except that it may have more classes
+        and a larger pool. If the checkpoint is refused, the strategy is unchanged.
+
+        Args:
+            folder: A checkpoint's folder, or a run's.
+            allow: The names of training options that differ from the checkpoint's on purpose, such
+                as "lr".
+
+        Returns:
+            The `extra` that was passed to `save`.
         """
         state = distributed.on_main(lambda: read_checkpoint(folder))
         snapshot = Snapshot([self, *self.plugins], self.device, skip=self.caches)

@@ -25,16 +25,36 @@ from avl_prompts.training.seen_classes import TaskLoss
 
 
 class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
-    """Trains a `PromptModel` on a frozen backbone. A method sets `Model` and `Options`.
+    """The Avalanche `SupervisedTemplate` from which every prompt method derives.
 
-    It takes the fields of `Options` as keywords, beside `num_classes`, `backbone`, `augment`,
-    `optimizer`, `plugins`, `evaluator`, and Avalanche's `eval_every` and `peval_mode`.
+    It trains a `PromptModel` on a frozen backbone. To define a method, derive from it and set
+    `Model` and `Options`. All arguments are keywords. Besides the fields of `Options`, and
+    Avalanche's `eval_every` and `peval_mode`, it takes those below.
+
+    Keyword Args:
+        num_classes (int): The number of classes. Labels run from 0 to `num_classes - 1`. The CLIP
+            methods take `class_names` instead.
+        backbone (str | nn.Module): The name of a pretrained timm ViT or open_clip model, or such a
+            model, which is copied. The default ViT is "vit_base_patch16_224.augreg_in21k".
+        augment (Callable | None): A function of (pixels, size) that augments training batches on
+            the device, or None for no augmentation. The default is `CropAndFlip(min_crop_area,
+            flip)`. Unless one of these three keywords is given, it is skipped for a dataset whose
+            own transforms are random.
+        optimizer (Callable): Builds the optimizer, as `optimizer(parameters, lr=lr)`. The default
+            is Adam, and SGD for CLIP and RanPAC.
+        plugins (Sequence): Avalanche's plugins, or this library's.
+        evaluator (EvaluationPlugin | None): The default is `make_evaluator()`. None computes the
+            same metrics without printing them.
     """
 
     Model: ClassVar[type[PromptModel]]
+    """The class of the method's model."""
     Options: ClassVar[type[PromptOptions]] = PromptOptions
+    """The dataclass whose fields are the method's keywords."""
     options: PromptOptions
+    """The values of the options in use."""
     model: PromptModel
+    """The model that is being trained."""
     mb_output: Tensor
     loss: Tensor
     shard = Shard()
@@ -55,7 +75,11 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
 
     @property
     def needs_boundaries(self) -> str | None:
-        """A stream never calls the model's hooks for a task. Our own methods allow for that."""
+        """The part of the method that needs task boundaries, or None.
+
+        An online stream never calls a model's per-task hooks, so a user's model that overrides one
+        needs boundaries. This library's own methods declare that in their options.
+        """
         model = self.model
         hooks = model.begin_experience, model.read_experience, model.finish_experience
         own = [
@@ -95,7 +119,7 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
             self.optimizer_state.reset(self.optimizer)
 
     def forward(self) -> Tensor:
-        """Plain logits in training, where LwF reads them. In evaluation, some classes are -inf."""
+        """The minibatch's logits. In evaluation, those of classes that do not compete are -inf."""
         model = self.model
         if self.is_training:
             counted = model.counters if model.training else ()

@@ -33,17 +33,22 @@ _TERMS = ("Loss_Contrast", "Loss_Previous")
 
 
 class PromptContrastPlugin(StagedPlugin):
-    """Pull an image's features under the current prompt towards those under the previous one.
+    """Pulls an image's features under the current prompt towards those under the previous one.
 
-    With v and v' the two features, W the projector and q = predictor(W v), the second stage adds
-    `contrast_weight * loss(q, W v')` to the loss. Later ones also add
-    `previous_weight * loss(q, W' v')`, where W' is W as the stage before left it. No gradient
-    passes through a target. After each stage the means of these terms are logged, unweighted.
+    With v and v' the two features, W the projector and q = predictor(W v), the second task adds
+    `contrast_weight * loss(q, W v')` to the loss. Later tasks also add `previous_weight * loss(q,
+    W' v')`, where W' is W at the end of the previous task. No gradient passes through a target.
+    After each task, the unweighted means of these terms are logged.
 
-    Works with any strategy whose model follows `avl_prompts.models.protocol.Prompted`.
+    It works with any Avalanche strategy whose model has the methods `prompt_parameters` and
+    `prompt_activations`, as a `PromptModel` does.
 
-    `ContrastOptions` has the keywords. `loss` may also be a module of (prediction, target), whose
-    parameters are trained too. A `losses.Distillation` gives the single term `loss(v, v')`.
+    Its keywords are the fields of `ContrastOptions`, of which the two weights may be given by
+    position. `loss` may also be a module that takes (prediction, target), whose parameters are then
+    trained too. A `losses.Distillation` gives the single term `loss(v, v')`.
+
+    The method is from the anonymous paper "Knowledge Accumulating Contrastive Prompt for Continual
+    Learning".
     """
 
     Options = ContrastOptions

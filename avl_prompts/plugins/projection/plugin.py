@@ -22,11 +22,21 @@ _COMBINE = {"stacked": stacked, "summed": summed, "random": stacked}
 
 
 class GradientProjectionPlugin(StagedPlugin):
-    """Keep changes to prompts orthogonal to the activations of earlier experiences.
+    """Keeps changes to the prompts orthogonal to the activations of earlier tasks.
 
-    Works with any strategy whose model follows `avl_prompts.models.protocol.Prompted`. After each
-    stage it logs every basis's rank and captured energy, as means over attention heads.
-    `ProjectionOptions` has the keywords.
+    It works with any Avalanche strategy whose model has the methods `prompt_parameters` and
+    `prompt_activations`, as a `PromptModel` does. After each task it logs the rank and the captured
+    energy of every basis, as means over the attention heads.
+
+    Its keywords are the fields of `ProjectionOptions`, of which `threshold` may be given by
+    position.
+
+    Qiao et al., [Prompt Gradient Projection for Continual
+    Learning](https://openreview.net/forum?id=EH2O3h7sBI), ICLR 2024.
+
+    Attributes:
+        subspaces (dict): The protected subspaces by name. Each has a `basis` of the shape (heads or
+            1, dimension, rank).
     """
 
     Options = ProjectionOptions
