@@ -25,7 +25,14 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
+          paths: [.]
           options:
+            extensions: [dataclasses, docs/api/option_tables.py]
+            heading_level: 3
+            line_length: 88
+            show_bases: false
+            show_labels: false
+            show_signature_annotations: true
             show_root_heading: true
             show_root_full_path: false
             show_source: false
