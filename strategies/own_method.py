@@ -1,8 +1,8 @@
-"""A method of your own: a prefix in the early layers, and low-rank changes in the later ones.
+"""A method of your own: a prefix in the first two layers, and low-rank changes in the others.
 
-    avl-prompts compare strategies/own_method.py:MyMethod dualprompt --data digits --out runs/own
+docs/guides/own-method.md explains each part. To train it on a CPU:
 
-docs/guides/own-method.md explains it.
+    avl-prompts run strategies/own_method.py:MyMethod --data digits --preset small --out runs/own
 """
 
 from dataclasses import dataclass
