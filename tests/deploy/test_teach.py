@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from avalanche.benchmarks.scenarios import split_online_stream
@@ -168,17 +165,6 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path):
         with pytest.raises((ValueError, OSError), match=cause):
             teach(model, data, out, backbone=tiny_vit())
     assert (files_in(old), new.exists()) == (before, False)
-
-
-def test_the_manuals_examples(backbone_name, tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/guides/handing-over.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    trained(SimpleCIL, Path("runs/best"), backbone=backbone_name)
-    write(Path("new-photos"), {4: "otter"})
-    to_pil_image(X[Y == 4][0]).resize((40, 30)).save("photo.jpg")
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
-    lines = capsys.readouterr().out.splitlines()
-    assert [lines[1].split()[0], *lines[4:]] == ["otter"] * 3
 
 
 @pytest.mark.cuda

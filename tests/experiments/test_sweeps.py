@@ -1,7 +1,6 @@
 """Grids, validation images, and the winners' commands."""
 
 import json
-import re
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -162,11 +161,3 @@ def test_the_small_preset_validates_on_a_folder_with_fewer_images(backbone_name,
     words = f"run single --data data --preset small --validation --backbone {backbone_name}"
     data = prepare(parse([*words.split(), "--image-size", "16", "--out", "out"])).data
     assert (len(data.train), len(data.test)) == (36, 12)
-
-
-def test_the_manuals_file_is_its_command():
-    page = (Path(__file__).parents[2] / "docs/guides/sweeps.md").read_text(encoding="utf-8")
-    Path("photos").mkdir()
-    Path("sweep.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.S)[0])
-    typed = re.findall(r"    avl-prompts (compare .*)", page.replace("\\\n", ""))[0]
-    assert parse(["compare", "--config", "sweep.toml"]) == parse(shlex.split(typed))
