@@ -1,8 +1,10 @@
 import gc
 import io
 import runpy
-from contextlib import redirect_stdout
+import sys
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import ACCURACY, PROMPT_NAMES
@@ -61,10 +63,11 @@ def test_a_papers_table_shows_no_published_figure_beside_a_subset(
 def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
     """In one process and on a tiny ViT. No figure is judged."""
 
-    def in_this_process(command, **options):
+    def in_this_process(args, **options):
         with redirect_stdout(io.StringIO()) as output:
-            run_script("benchmarks/speed/worker.py", monkeypatch, shrunk(command[-1]))
-        return output.getvalue()
+            run_script("benchmarks/speed/worker.py", monkeypatch, shrunk(args[-1]))
+        output.seek(0)
+        return nullcontext(SimpleNamespace(stdin=io.StringIO(), stdout=output, wait=lambda: 0))
 
     def shrunk(job):
         for large, small in {"vit_tiny_patch16_224": "test_vit", "100, 64": "4, 4"}.items():
@@ -72,7 +75,8 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
         return job.replace("10, 640", "3, 8").replace("[500]", "[20]").replace("[5000]", "[40]")
 
     monkeypatch.syspath_prepend(ROOT / "benchmarks/speed")
-    monkeypatch.setattr("subprocess.check_output", in_this_process)
+    monkeypatch.setattr("turns.subprocess", SimpleNamespace(Popen=in_this_process, PIPE=None))
+    monkeypatch.setattr("builtins.input", str)
     options = ["--architecture", "test_vit", "--image-size", 32, "--batch-size", 4, "--peer", "no"]
     methods = ["--methods", "l2p", "dualprompt", "contrastive", "--device", "cpu"]
     run_script("benchmarks/speed/__main__.py", monkeypatch, *options, *methods)
@@ -83,6 +87,22 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
     assert "| Extra passes |" in printed
     assert printed.count("keep_patches=0.5") == 3
     assert "| All else |" in printed
+
+
+def test_workers_take_turns_and_one_that_fails_is_named(tmp_path, monkeypatch):
+    in_turns = runpy.run_path(ROOT / "benchmarks/speed/turns.py")["in_turns"]
+    log = tmp_path / "log"
+
+    def worker(name, turns, end):
+        turn = f"turns.wait_for_turn(); open({str(log)!r}, 'a').write({name!r}); "
+        code = f"import turns; {turn * turns}{end}"
+        return {"args": [sys.executable, "-c", code], "cwd": ROOT / "benchmarks/speed"}
+
+    done = """print('{"rate": 1}')"""
+    figures = in_turns({"a": worker("a", 3, done), "b": worker("b", 2, done)})
+    assert (log.read_text(), figures) == ("ababa", {"a": {"rate": 1}, "b": {"rate": 1}})
+    with pytest.raises(RuntimeError, match="worker for b failed"):
+        in_turns({"a": worker("a", 3, done), "b": worker("b", 1, "exit(1)")})
 
 
 def test_the_task_free_script_logs_accuracy_along_the_stream(backbone_name, tmp_path, monkeypatch):

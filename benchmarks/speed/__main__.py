@@ -6,7 +6,6 @@ python benchmarks/speed
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any, Literal, get_args
 
 import torch
 import tyro
+from turns import in_turns
 
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 
@@ -36,7 +36,7 @@ class Benchmark:
     image_size: int = 224
     batch_size: int = 16
     steps: int | None = None
-    """Timed training steps. Unset: 60 on CUDA and 2 on a CPU."""
+    """Timed training steps. Unset: 60 on CUDA and on a CPU 2, or 1 in each epoch of `task`."""
     device: str = "auto"
     peer: Path = HERE.parents[1] / ".peer"
     """A folder with timm 0.6.13. Without it the peer is not measured."""
@@ -50,6 +50,9 @@ class Benchmark:
         return resolve_dtype("auto", resolve_device(self.device)) == torch.bfloat16
 
     def measure(self, name: str, *arguments: Any, **changes: Any) -> dict[str, float]:
+        return in_turns({name: self.command(name, *arguments, **changes)})[name]
+
+    def command(self, name: str, *arguments: Any, **changes: Any) -> dict[str, Any]:
         setup = {
             "architecture": self.architecture,
             "image_size": self.image_size,
@@ -62,13 +65,11 @@ class Benchmark:
         }
         job = json.dumps([*name.split("."), setup | changes, arguments])
         path = {"PYTHONPATH": str(self.peer)} if name.startswith("peer") else {}
-        command = [sys.executable, str(HERE / "worker.py"), job]
-        output = subprocess.check_output(command, env=os.environ | path, text=True)
-        return json.loads(output.splitlines()[-1])
+        return {"args": [sys.executable, str(HERE / "worker.py"), job], "env": os.environ | path}
 
 
 def task(benchmark: Benchmark) -> Iterator[list[Any]]:
-    """The peer runs in the machine's fastest number format."""
+    """The peer runs in the machine's fastest number format. All rows are in memory at once."""
     yield ["A task of five epochs", "Images/s", "Ratio", "Peak GiB", "Ratio"]
     jobs: dict[str, tuple[Any, ...]] = {}
     if benchmark.peer.is_dir():
@@ -83,10 +84,10 @@ def task(benchmark: Benchmark) -> Iterator[list[Any]]:
         for options in variants:
             name = ", ".join([method, *(f"{key}={value}" for key, value in options.items())])
             jobs[name] = ("ours.task", method, options)
-    peer = None
-    for name, job in jobs.items():
-        figures = benchmark.measure(*job)
-        peer = peer or (figures if job[0] == "peer.task" else None)
+    steps = benchmark.steps or (60 if benchmark.cuda else 1)
+    measured = in_turns({name: benchmark.command(*job, steps=steps) for name, job in jobs.items()})
+    peer = measured.get("Avalanche's L2P")
+    for name, figures in measured.items():
         cells = (
             (f"{v:.2f}", f"{v / peer[k]:.2f}" if peer else "no peer") for k, v in figures.items()
         )

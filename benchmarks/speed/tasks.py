@@ -4,27 +4,37 @@ from typing import Any
 
 from avalanche.core import SupervisedPlugin
 from harness import Setup, now, peak_gib, skim, stream
+from turns import wait_for_turn
 
 EPOCHS = 5
 
 
-def five_epochs(strategy: Any, setup: Setup, resize: bool) -> dict[str, float]:
-    """Images per second over the fastest of three tasks of `steps` minibatches, and peak memory.
+class _TakesTurns(SupervisedPlugin):
+    """Lets the other processes work before each epoch, and counts the seconds that it waits."""
 
-    On a shared machine, a single task of a few seconds varies by up to a quarter.
-    """
-    images, seconds = setup.steps * setup.batch_size, []
-    first, *later = stream(4, images, 2, setup.image_size if resize else None).train_stream
+    waited = 0.0
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        start = now(strategy.device)
+        wait_for_turn()
+        self.waited += now(strategy.device) - start
+
+
+def five_epochs(strategy: Any, setup: Setup, resize: bool) -> dict[str, float]:
+    """Images per second over some tasks of `steps` minibatches each, and peak memory."""
+    images, tasks = setup.steps * setup.batch_size, 1 if setup.device == "cuda" else 3
+    first, *later = stream(1 + tasks, images, 2, setup.image_size if resize else None).train_stream
     if setup.device == "cuda":
         strategy.train(first, num_workers=setup.workers)
     else:
         skim(strategy, [first])
-    strategy.train_epochs = EPOCHS
+    strategy.plugins.insert(0, turns := _TakesTurns())
+    wait_for_turn()
+    strategy.train_epochs, start = EPOCHS, now(setup.device)
     for experience in later:
-        start = now(setup.device)
         strategy.train(experience, num_workers=setup.workers)
-        seconds.append(now(setup.device) - start)
-    return {"rate": EPOCHS * images / min(seconds), "gib": peak_gib(setup.device)}
+    seconds = now(setup.device) - start - turns.waited
+    return {"rate": tasks * EPOCHS * images / seconds, "gib": peak_gib(setup.device)}
 
 
 class _EpochClock(SupervisedPlugin):
