@@ -81,7 +81,10 @@ class DualPromptOptions(PromptOptions):
             raise ValueError(f"Layers {shared} are in both general_layers and expert_layers")
         tunes_loss = self.key_loss_weight is not None or self.key_images is not None
         if self.keys == "solved" and tunes_loss:
-            raise ValueError("Solved keys have no loss: leave out key_loss_weight and key_images")
+            raise ValueError(
+                "Solved keys have no loss. Leave out key_loss_weight and key_images, or pass "
+                "keys='learned'."
+            )
         self._set(keys=self.keys or ("learned" if tunes_loss else "solved"))
         if self.keys == "learned" and self.key_loss_weight is None:
             self._set(key_loss_weight=1.0)
@@ -144,6 +147,7 @@ class BestPromptOptions(SinglePromptOptions):
     drift_limit: float | Literal["off"] | None = 0.05
     layers: tuple[int, ...] | None = None
     lengths: int | tuple[int, ...] = 10
+    rank_scale: float = 0.003
     temperature: float = 2.0
     lr: float = 0.02
     train_epochs: int = 5

@@ -155,7 +155,7 @@ def test_infloras_input_factor_is_the_new_tasks_leading_space_outside_the_protec
 
 
 def test_the_recipes_low_rank_changes_are_those_of_the_weights():
-    strategy = make(BestPrompt, layers=[], rank=2, class_statistics=False)
+    strategy = make(BestPrompt, layers=[], rank=2, rank_scale=0.1, class_statistics=False)
     strategy.train(STREAM)
     vit, changes = tiny_vit(), strategy.model.changes
     for (layer, site), down, up in zip(changes.places, changes.down, changes.up, strict=True):
