@@ -25,7 +25,7 @@ class BaselineOptions(TrainingOptions):
         if self.masked_loss is None:
             self._set(masked_loss=self.scenario == "task" and not self.REPLAYS)
         if self.masked_loss and self.REPLAYS:
-            raise ValueError("This baseline trains on all tasks: it has no masked_loss")
+            raise ValueError("This baseline trains on all tasks, so it takes no masked_loss")
 
     @classmethod
     def flags(cls) -> dict[str, str]:

@@ -52,7 +52,7 @@ class RanPACOptions(PromptOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.class_statistics:
-            raise ValueError("RanPAC learns its later tasks by class statistics alone")
+            raise ValueError("RanPAC needs class statistics, which alone learn its later tasks")
         if self.dropout >= 1:
             raise ValueError(f"dropout must be below 1, got {self.dropout}")
 

@@ -94,7 +94,7 @@ def task_sizes(classes: int, tasks: int, first_task_classes: int | None = None) 
         size, extra = divmod(classes, tasks)
         return [size + (task < extra) for task in range(tasks)]
     if tasks == 1:
-        raise ValueError("first_task_classes needs two or more tasks, since the first one counts")
+        raise ValueError("first_task_classes needs two or more tasks, as tasks counts the first")
     if (rest := classes - first_task_classes) < tasks - 1:
         raise ValueError(
             f"A first task of {first_task_classes} classes leaves {max(rest, 0)} of the {classes}, "

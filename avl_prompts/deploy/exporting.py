@@ -72,8 +72,7 @@ def _check_target(file: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     if file.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript"))):
         raise ValueError(
-            "ONNX needs the packages onnx and onnxscript: pip install 'avl-prompts[onnx]'. "
-            "A .pt2 file needs neither."
+            "ONNX needs two more packages: pip install onnx onnxscript. A .pt2 file needs neither."
         )
 
 

@@ -14,7 +14,10 @@ class SolvedHead(nn.Module):
     def __init__(self, trained: nn.Module, statistics: ClassStatistics) -> None:
         super().__init__()
         if isinstance(trained, nn.Sequential):
-            raise ValueError("Class statistics replace one layer: name the last one with head=")
+            raise ValueError(
+                "Class statistics replace one layer. Pass the name of the model's last layer as "
+                "head=."
+            )
         self.trained = trained
         self.statistics = statistics
         self.out_features = len(statistics.counts)

@@ -82,5 +82,7 @@ class InfLoRAModel(PromptModel):
             inputs = (tokens.flatten(0, 1) for name, tokens in met if name.endswith(".k"))
             moments += shard.sum(torch.stack([gram_matrix(rows) for rows in inputs]))
         if not moments.isfinite().all():
-            raise FloatingPointError("The task's activations are not finite. Look at its images.")
+            raise FloatingPointError(
+                "The task's activations are not finite. Look for NaN or infinity in its images."
+            )
         return moments

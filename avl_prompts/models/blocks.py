@@ -43,7 +43,7 @@ class Prefixes(nn.Module):
 
     def forward(self, weights: Tensor | None = None) -> Edits:
         if (weights is None) == bool(self.pool):
-            raise ValueError("Prefixes take weights if they have a pool_size, and only then")
+            raise ValueError("Pass weights to Prefixes if, and only if, it has a pool_size")
         keys, values = (
             own if weights is None else [torch.tensordot(weights, pool, 1) for pool in own]
             for own in (self.k, self.v)

@@ -42,15 +42,15 @@ class Saves(Strategy):
         """
         if self.mid_training:
             raise RuntimeError(
-                "Cannot save part-way through a call of train: the state is not whole. Save "
-                "between calls, such as on slices of a long stream."
+                "Cannot save part-way through a call of train: the state is incomplete. "
+                "Save between calls, such as on slices of a long stream."
             )
         state = self._state() | {"extra": extra}
         if state["unsaved_plugins"]:
             warnings.warn(
-                f"The state of {', '.join(state['unsaved_plugins'])} is not saved, for want of "
-                "state_dict and load_state_dict methods. load will need allow= to go on "
-                "without it.",
+                f"The state of {', '.join(state['unsaved_plugins'])} is not saved, because it has "
+                "no state_dict and load_state_dict methods. To go on without that state, load "
+                "will need allow=.",
                 stacklevel=2,
             )
         distributed.on_main(lambda: write_checkpoint(Path(folder).expanduser(), state))

@@ -193,7 +193,10 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
     def _unpack_minibatch(self) -> None:
         if distributed.world_size() > 1:
             if not isinstance(self.dataloader, BatchLoader):
-                raise ValueError("A plugin replaced the data loader, which takes one process")
+                raise ValueError(
+                    "A plugin replaced the data loader, which works only with one process. Run "
+                    "without torchrun, or remove the plugin."
+                )
             self.shard = self.dataloader.shard
         backbone = self.model.backbone
         if backbone.compiled_sizes and self.device.type == "cuda":

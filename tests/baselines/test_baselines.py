@@ -144,7 +144,7 @@ def test_a_masked_loss_leaves_other_classes_rows_alone():
     strategy.train(colour_benchmark().train_stream[1])
     changed = (strategy.model.head.weight != before).any(dim=1)
     assert changed.tolist() == [False, False, True, True, False, False]
-    with pytest.raises(ValueError, match="has no masked_loss"):
+    with pytest.raises(ValueError, match="takes no masked_loss"):
         build(baselines.Replay, masked_loss=True)
 
 
