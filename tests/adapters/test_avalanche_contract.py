@@ -187,9 +187,9 @@ def test_distillation_starts_at_zero_and_then_measures_the_move(plugin):
         after_training_exp=lambda s: teachers.append(copy.deepcopy(s.model)),
     )
     found = []
-    strategy = small(
-        BestPrompt, lambda s: before, PLUGINS[plugin], lambda s: after, drift_limit=None
-    )
+    plugins = lambda s: before, PLUGINS[plugin], lambda s: after
+    # One step must move the outputs by well more than the tolerance below.
+    strategy = small(BestPrompt, *plugins, drift_limit=None, lr=0.1)
     learn(strategy, small_benchmark(task_labels=True))
     added, wanted = torch.tensor(found).T
     assert_close(added, wanted, atol=1e-4, rtol=1e-3)

@@ -118,6 +118,7 @@ def test_compare_report_and_predict(small, capsys):
 def test_it_resumes_after_a_kill_and_runs_in_two_processes(small, tmp_path):
     def command(out):
         plugins = "--projection.enabled True --contrast.enabled True --min-crop-area 1"
+        plugins += " --precision fp32"  # bf16 rounds a half batch differently from a whole one.
         return ["run", f"{tmp_path}/{MINE}", *small, *plugins.split(), "--out", f"{tmp_path}/{out}"]
 
     main(command("whole"))

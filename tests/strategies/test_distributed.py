@@ -26,8 +26,8 @@ def test_two_ranks_agree_exactly_and_match_one_process(tmp_path):
         assert_close(first["metrics"], alone["metrics"], rtol=1e-4, atol=1e-5)
         assert first["tensors"].keys() == alone["tensors"].keys()
         for name, tensor in alone["tensors"].items():
-            error = (first["tensors"][name] - tensor).abs().max()
-            assert error <= 1e-4 * tensor.abs().max() + 1e-6, (case, name)
+            error = (first["tensors"][name].double() - tensor.double()).abs().max()
+            assert error <= 1e-4 * tensor.double().abs().max() + 1e-6, (case, name)
 
 
 def test_ranks_split_each_epoch_anew_and_refuse_what_would_diverge(tmp_path):
