@@ -1,0 +1,43 @@
+"""The kept results are those of the configuration files that the manual says repeat them."""
+
+import json
+
+import pytest
+
+from avl_prompts.cli.arguments import parse
+from avl_prompts.experiments.request import dotted
+from manual.pages import ROOT
+
+CONFIGS = ROOT / "benchmarks/configs"
+
+
+def runs_of(name):
+    return parse(["compare", "--config", str(CONFIGS / f"{name}.toml")])
+
+
+@pytest.fixture(autouse=True)
+def _data_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("cifar100", "omniglot", "pacs"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+
+
+@pytest.mark.parametrize("name", sorted(p.name for p in (ROOT / "benchmarks/results").iterdir()))
+def test_each_record_has_the_settings_of_its_configuration(name):
+    paths = (ROOT / "benchmarks/results" / name).rglob("results.json")
+    records = [dotted(json.loads(path.read_bytes())["settings"]) for path in paths]
+    by_folder = {record["out"]: record for record in records}
+    runs = runs_of(name)
+    assert {run.out.as_posix() for run in runs} == by_folder.keys()
+    for run in runs:
+        asked = json.loads(json.dumps(run.flags(), default=str))
+        assert asked == {flag: by_folder[asked["out"]][flag] for flag in asked}
+
+
+@pytest.mark.parametrize("name", ["cifar100", "omniglot", "pacs"])
+def test_each_rivals_rate_is_in_its_sweep_on_validation_images(name):
+    sweep = runs_of(f"{name}-rates")
+    assert all(run.validation for run in sweep)
+    chosen = {(run.method.name, run.lr) for run in runs_of(name) if run.lr}
+    assert len(chosen) == 3
+    assert chosen <= {(run.method.name, run.lr) for run in sweep}
