@@ -1,11 +1,14 @@
 site_name: avl-prompts
 site_description: Prompt methods for continual learning, as Avalanche strategies
 use_directory_urls: false # The built site then opens from the disk, without a server.
+exclude_docs: "*.py*"
 
 theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+
+extra_css: [style.css]
 
 validation:
   omitted_files: warn
@@ -41,7 +44,7 @@ plugins:
             separate_signature: true
 
 nav:
-  - index.md
+  - Overview: index.md
   - tutorial.md
   - Guides:
       - guides/own-images.md

@@ -43,7 +43,6 @@ def write_files(folder):
     _image(4, 9).save(folder / "photo.jpg")
     for split, count in (("train", 3), ("test", 1)):
         _write_classes(folder / "data/cifar100" / split, range(100), count)
-        _write_classes(folder / "data/omniglot" / split, range(242), count - (count > 1))
         for domain in DOMAINS:
             _write_classes(folder / "data/pacs" / domain / split, range(7), count)
 
