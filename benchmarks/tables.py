@@ -12,6 +12,8 @@ from avl_prompts.reports.rows import domain_rows, rows_of
 
 RECORDS = Path(__file__).parent / "results"
 DATASETS = {"cifar100": "CIFAR-100", "omniglot": "Omniglot", "pacs": "PACS"}
+# By the number of random features. These are from the table for CIFAR-100 in RanPAC's repository.
+FROZEN = {None: ("Class means", 83.4), 10_000: ("Ridge regression on 10,000 random features", 89.0)}
 
 
 def protocol_in(folder: str) -> Protocol:
@@ -55,5 +57,13 @@ def baselines() -> str:
     return table(["Method", "Final accuracy", "Forgetting", "Stored images"], rows)
 
 
+def whole_cifar100() -> str:
+    rows = []
+    for run in find_runs([RECORDS / "vit-b"])[0].values():
+        name, published = FROZEN[(run.settings["statistics"] or {}).get("size")]
+        rows.append([name, run.final_accuracy, published])
+    return table(["Classifier on the frozen ViT-B/16", "Ours", "Published by RanPAC"], rows)
+
+
 if __name__ == "__main__":
-    print(methods(), domains(), baselines(), sep="\n\n")
+    print(methods(), domains(), baselines(), whole_cifar100(), sep="\n\n")
