@@ -19,9 +19,9 @@ from avl_prompts.cli.arguments import parse
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.runner import run_all
 from avl_prompts.experiments.settings import RunSettings
-from avl_prompts.reports.formats import with_deviation
 from avl_prompts.reports.published import Published, published
 from avl_prompts.reports.rows import deviation, mean
+from avl_prompts.reports.tables import with_deviation
 
 Table = Literal[
     "pgp-5",

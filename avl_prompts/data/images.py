@@ -61,10 +61,6 @@ class Images(Dataset):
             return self
         return self._subset([i for i, place in enumerate(self._places()) if place < count])
 
-    def after_first_per_class(self, count: int) -> Self:
-        """What `first_per_class` leaves out, such as for validation."""
-        return self._subset([i for i, place in enumerate(self._places()) if place >= count])
-
     def first_classes(self, count: int) -> Self:
         return self._subset([i for i, label in enumerate(self.targets) if label < count])
 

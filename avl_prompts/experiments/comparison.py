@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from avl_prompts.config.options import as_typed
 from avl_prompts.config.registry import PLUGINS, Method
 from avl_prompts.experiments.flags import Words, settings_for, why_refused, without_defaults
 from avl_prompts.experiments.grid import combinations, split_grid
-from avl_prompts.experiments.request import Entry, Named, Request, has_grid, read_entry
+from avl_prompts.experiments.request import Entry, Request, has_grid, refuse_out_and_seed
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.values import checked, flag_words
 
@@ -44,16 +44,6 @@ class Plan(list[RunSettings]):
     out: Path
     seeds: tuple[int, ...]
     class_order_seeds: tuple[int, ...]
-
-
-def runs_of(
-    entries: Iterable[Named],
-    seeds: Sequence[int],
-    shared: Mapping[str, Any],
-    class_order_seeds: Sequence[int] = (),
-) -> Plan:
-    repetitions = {"seeds": seeds, "class_order_seeds": class_order_seeds}
-    return plan_of(Request([read_entry(entry) for entry in entries], {**shared, **repetitions}))
 
 
 def plan_of(request: Request) -> Plan:
@@ -144,11 +134,7 @@ def _own_flags(candidate: Candidate) -> dict[str, Any]:
 def _of_entry(entry: Entry, shared: dict[str, Any], grid: dict[str, Any]) -> Iterator[Candidate]:
     """Its own value or grid for an option takes the place of a shared one."""
     method, (fixed, own_grid) = entry.method, split_grid(entry.flags)
-    if {"out", "seed"} & fixed.keys() or "seed" in shared:
-        raise ValueError(
-            f"{method.name} cannot have an --out or a --seed of its own. Give the folder and the "
-            "seeds once, for the whole command."
-        )
+    refuse_out_and_seed(method, fixed.keys() | (shared.keys() & {"seed"}))
     for reason in filter(None, (why_refused(method, flag) for flag in own_grid)):
         raise ValueError(reason)
     axes = {k: v for k, v in grid.items() if k not in fixed and not why_refused(method, k)}

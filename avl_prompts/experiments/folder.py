@@ -9,9 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts.experiments.results import Results, file_has_changed, write_json
-from avl_prompts.experiments.stored import REPLACEMENT, changes_since
+from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
-from avl_prompts.storage.ownership import EVENTS_SUFFIX, LOCK, check_not_the_users, is_ours
+from avl_prompts.storage.ownership import (
+    EVENTS_SUFFIX,
+    LOCK,
+    REPLACEMENT,
+    check_not_the_users,
+    is_ours,
+)
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
 

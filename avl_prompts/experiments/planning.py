@@ -16,6 +16,7 @@ from avl_prompts.experiments.request import (
     option_of,
     overriding,
     read_entry,
+    refuse_out_and_seed,
 )
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.stored import find_stored, read_stored
@@ -34,11 +35,7 @@ def plan_run(
         several = ", but the file has several. Name one, or use compare." if request.entries else ""
         raise ValueError(f"run needs one method{several}")
     (entry,) = request.entries
-    if {"out", "seed"} & entry.flags.keys():
-        raise ValueError(
-            f"{entry.method.name} cannot have an --out or a --seed of its own. Give the folder "
-            "and the seeds once, for the whole command."
-        )
+    refuse_out_and_seed(entry.method, entry.flags)
     merged = overriding(entry.flags, request.flags)
     seeds = checked("seed", merged.pop("seeds", [0]), tuple[int, ...])
     if len(seeds) != 1 or merged.pop("class_order_seeds", None) or has_grid(merged):

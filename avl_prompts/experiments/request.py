@@ -79,6 +79,14 @@ def has_grid(flags: Iterable[str]) -> bool:
     return any(flag.startswith(GRID) for flag in flags)
 
 
+def refuse_out_and_seed(method: Method, own_flags: Iterable[str]) -> None:
+    if {"out", "seed"}.intersection(own_flags):
+        raise ValueError(
+            f"{method.name} cannot have an --out or a --seed of its own. Give the folder and the "
+            "seeds once, for the whole command."
+        )
+
+
 def _words_of(flags: Mapping[str, Any]) -> list[str]:
     return [
         word

@@ -18,10 +18,9 @@ from avl_prompts.experiments.results import INCIDENTAL, Results, meanings, with_
 from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.experiments.settings import DEFAULTS_VERSION
 from avl_prompts.storage.differences import differences
+from avl_prompts.storage.ownership import REPLACEMENT
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
-REPLACEMENT = ".replacement"
-"""Within a run's folder, that of a run which will replace it."""
 COMPARISON = "comparison.json"
 _MARK, _FORMAT = "avl_prompts_comparison", 1
 _OF_ONE_COMMAND = ("out", "resume", "overwrite")

@@ -15,7 +15,6 @@ from avl_prompts.reports.notes import notes_of
 from avl_prompts.reports.protocol import Protocol
 from avl_prompts.reports.rows import DomainRow, Row, domain_rows, rows_of
 from avl_prompts.reports.tables import Cell, Table, domain_table, narrow_tables, whole_table
-from avl_prompts.reports.tables import with_deviation as with_deviation
 from avl_prompts.text import as_csv_text, printable
 
 _BY_DOMAIN = "Accuracy on each domain after the last was learned"

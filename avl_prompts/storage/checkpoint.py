@@ -13,7 +13,7 @@ import safetensors.torch
 from torch import Tensor
 
 from avl_prompts.storage.files import sole_writer, write_atomically
-from avl_prompts.storage.ownership import check_not_the_users, is_ours
+from avl_prompts.storage.ownership import REPLACEMENT, check_not_the_users, is_ours
 from avl_prompts.storage.packing import pack, unpack
 from avl_prompts.storage.upgrades import upgraded_checkpoint
 from avl_prompts.text import printable
@@ -91,7 +91,7 @@ def _advice(folder: Path) -> str:
         return "It is not a folder." if folder.exists() else "It does not exist."
     found = (path for depth in range(4) for path in folder.glob("*/" * depth + "run.json"))
     runs = sorted(
-        path.parent for path in found if path.parent.name != ".replacement" and is_ours(path)
+        path.parent for path in found if path.parent.name != REPLACEMENT and is_ours(path)
     )
     if saved := [printable(str(run)) for run in runs if (run / "checkpoint" / MANIFEST).exists()]:
         return "\n  ".join(["Name one of the runs in it:", *saved])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 EVENTS_SUFFIX = ".avl-prompts"
 LOCK = ".avl-prompts.lock"
+REPLACEMENT = ".replacement"
+"""Within a run's folder, that of a run which will replace it."""
 # How every release has begun each file. A file of ours that is cut short still begins so.
 _BEGINNINGS = {
     "checkpoint.json": rb'\{"format_version": \d+, "tensors": \{"file": "tensors-',

@@ -9,7 +9,7 @@ from tensorboard.plugins.hparams import metadata
 
 from avl_prompts.cli import main
 from avl_prompts.cli.arguments import parse
-from avl_prompts.experiments.comparison import runs_of
+from avl_prompts.experiments.planning import plan_comparison
 from avl_prompts.experiments.presets import with_presets
 from avl_prompts.reports.published import published
 
@@ -93,7 +93,7 @@ def test_bad_arguments_start_nothing(compare, tmp_path, capsys, arguments, messa
 
 def test_each_entry_gets_a_folder_of_its_own_inside_the_output():
     entries = ["clip --clip.context 'a/../b'", "clip --clip.context 'a-..-b'", "clip"]
-    runs = runs_of(entries, [0], {"data": "digits", "out": Path("out")})
+    runs = plan_comparison(entries, {"data": "digits", "out": Path("out")})
     assert len({run.out for run in runs}) == 3
     assert {run.out.parents[1] for run in runs} == {Path("out")}
     assert runs[0].options["clip.context"] == "a/../b"
