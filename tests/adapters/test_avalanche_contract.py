@@ -6,6 +6,7 @@ docs/reference/avalanche.md gives the outcome.
 import copy
 import inspect
 import io
+import time
 from pathlib import Path
 
 import pytest
@@ -471,9 +472,10 @@ def test_cumulative_accuracy_is_refused_without_boundaries():
 
 def test_rar_without_its_attack_and_the_memory_metric_work():
     memory = make_evaluator(metrics.ram_usage_metrics(every=0.01, epoch=True), loggers=[])
-    strategy = small(
-        L2P, lambda s: stock.RARPlugin(4, use_adversarial_replay=False), evaluator=memory
-    )
+    rar = stock.RARPlugin(4, use_adversarial_replay=False)
+    # The metric samples in a thread, and gives 0 for an epoch that ends between two samples.
+    slow = Hooks(after_update=lambda s: time.sleep(0.1))
+    strategy = small(L2P, lambda s: rar, lambda s: slow, evaluator=memory)
     benchmark = from_datasets(per_class=4)
     assert_scores_its_own_predictions(learn(strategy, benchmark), benchmark.test_stream)
     assert strategy.evaluator.get_last_metrics()["MaxRAMUsage_Epoch/train_phase/train_stream"] > 100
