@@ -31,7 +31,7 @@ class Benchmark:
     parts: tuple[Part, ...] = get_args(Part)
     methods: tuple[Method, ...] = get_args(Method)
     compiled: tuple[Method, ...] | None = None
-    """The methods that are measured with compile=True as well. Unset: l2p on CUDA."""
+    """The methods that are also measured with compile=True. Unset: l2p and dualprompt on CUDA."""
     architecture: str = "vit_base_patch16_224"
     image_size: int = 224
     batch_size: int = 16
@@ -49,6 +49,11 @@ class Benchmark:
     def has_bf16(self) -> bool:
         return resolve_dtype("auto", resolve_device(self.device)) == torch.bfloat16
 
+    def compiles(self, method: str) -> bool:
+        if self.compiled is None:
+            return self.cuda and method in ("l2p", "dualprompt")
+        return method in self.compiled
+
     def measure(self, name: str, *arguments: Any, **changes: Any) -> dict[str, float]:
         return in_turns({name: self.command(name, *arguments, **changes)})[name]
 
@@ -64,7 +69,8 @@ class Benchmark:
             "workers": 8 if self.cuda and name.startswith(("peer", "plain")) else 0,
         }
         job = json.dumps([*name.split("."), setup | changes, arguments])
-        path = {"PYTHONPATH": str(self.peer)} if name.startswith("peer") else {}
+        folders = filter(None, [str(self.peer), os.environ.get("PYTHONPATH")])
+        path = {"PYTHONPATH": os.pathsep.join(folders)} if name.startswith("peer") else {}
         return {"args": [sys.executable, str(HERE / "worker.py"), job], "env": os.environ | path}
 
 
@@ -81,7 +87,8 @@ def task(benchmark: Benchmark) -> Iterator[list[Any]]:
         "l2p": ({}, once, half, once | half),
         "dualprompt": ({}, half),
     }.items():
-        for options in variants:
+        ends = (variants[0], variants[-1]) if benchmark.compiles(method) else ()
+        for options in (*variants, *({"compile": True} | end for end in ends)):
             name = ", ".join([method, *(f"{key}={value}" for key, value in options.items())])
             jobs[name] = ("ours.task", method, options)
     steps = benchmark.steps or (60 if benchmark.cuda else 1)
@@ -109,7 +116,6 @@ def methods(benchmark: Benchmark) -> Iterator[list[Any]]:
         *("Method", "Version", "Training, images/s", "Ratio", "Of the ceiling", "GiB"),
         *("Evaluation, images/s", "Ratio", "GiB"),
     ]
-    compiled = ("l2p",) * benchmark.cuda if benchmark.compiled is None else benchmark.compiled
     best = "bf16" if benchmark.has_bf16 else "fp32"
     for method in benchmark.methods:
         versions: dict[str, tuple[Any, ...]] = {"plain fp32": ("plain.measure", method)}
@@ -119,7 +125,7 @@ def methods(benchmark: Benchmark) -> Iterator[list[Any]]:
                 versions["peer autocast"] = ("peer.measure", True)
             versions["ours fp32"] = ("ours.measure", method, "fp32", False)
         versions[f"ours {best}"] = ("ours.measure", method, best, False)
-        if method in compiled:
+        if benchmark.compiles(method):
             versions[f"ours {best}, compiled"] = ("ours.measure", method, best, True)
         reference = None
         for version, job in versions.items():

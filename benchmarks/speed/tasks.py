@@ -31,8 +31,8 @@ def five_epochs(strategy: Any, setup: Setup, resize: bool) -> dict[str, float]:
     strategy.plugins.insert(0, turns := _TakesTurns())
     wait_for_turn()
     strategy.train_epochs, start = EPOCHS, now(setup.device)
-    for experience in later:
-        strategy.train(experience, num_workers=setup.workers)
+    for experience in later:  # In epochs this short, starting workers each time would weigh much.
+        strategy.train(experience, num_workers=setup.workers, persistent_workers=setup.workers > 0)
     seconds = now(setup.device) - start - turns.waited
     return {"rate": tasks * EPOCHS * images / seconds, "gib": peak_gib(setup.device)}
 
