@@ -81,8 +81,8 @@ class BestPrompt(SinglePrompt):
     """The recommended method: one shared prefix, and a head that is solved from class statistics.
 
     It is `SinglePrompt` with a prefix in every layer, a `ClassStatisticsPlugin` and a limit on each
-    task's feature drift. It stores no images. It takes the keywords of `PromptTemplate` and the
-    fields of `BestPromptOptions`.
+    task's feature drift. On a backbone as wide as ViT-B, it also trains low-rank changes. It stores
+    no images. It takes the keywords of `PromptTemplate` and the fields of `BestPromptOptions`.
     """
 
     Options = methods.BestPromptOptions

@@ -34,8 +34,20 @@ from avl_prompts.storage.checkpoint import read_checkpoint
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_a_program_goes_on_as_the_release_would_have(program, tmp_path):
+@pytest.fixture
+def wide(request, monkeypatch):
+    """Whether the stored ViT gets the defaults of ViT-B, which the release did not have."""
+    if request.param:
+        monkeypatch.setattr("avl_prompts.config.options.WIDE", stored_vit().embed_dim)
+    assert PROGRAMS["best"]().options.rank == 16 * request.param
+
+
+def also_wide(names):
+    return [*((name, False) for name in names), ("best", True)]
+
+
+@pytest.mark.parametrize(("program", "wide"), also_wide(PROGRAMS), indirect=["wide"])
+def test_a_program_goes_on_as_the_release_would_have(program, wide, tmp_path):
     folder = STORED / "format-1-programs" / program
     stored = load_file(folder / "reference.safetensors")
     model = load_model(folder, backbone=stored_clip() if "clip" in program else stored_vit())
@@ -71,8 +83,8 @@ def results_in(folder):
     return json.loads((folder / "results.json").read_text())
 
 
-@pytest.mark.parametrize("run", RUNS)
-def test_a_stopped_run_resumes_with_its_own_command(run, stored_run, capsys):
+@pytest.mark.parametrize(("run", "wide"), also_wide(RUNS), indirect=["wide"])
+def test_a_stopped_run_resumes_with_its_own_command(run, wide, stored_run, capsys):
     folder = stored_run(run, "stopped")
     main([*command(run, str(folder)), "--resume"])
     assert "Resuming after" in "".join(capsys.readouterr())
@@ -82,8 +94,8 @@ def test_a_stopped_run_resumes_with_its_own_command(run, stored_run, capsys):
         assert now["accuracy_matrix"] == released["accuracy_matrix"]
 
 
-@pytest.mark.parametrize("run", RUNS)
-def test_a_finished_run_is_kept_and_reported(run, stored_run, capsys):
+@pytest.mark.parametrize(("run", "wide"), also_wide(RUNS), indirect=["wide"])
+def test_a_finished_run_is_kept_and_reported(run, wide, stored_run, capsys):
     folder = stored_run(run, "finished")
     before = results_in(folder)
     main([*command(run, str(folder)), "--resume"])

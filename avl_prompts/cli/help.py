@@ -137,6 +137,9 @@ def _defaults(entry: Entry, context: Mapping[str, Any], typed: Mapping[str, Any]
     found = dict.fromkeys(GENERAL) | method.defaults()
     found |= method.options.of(settings.keywords()).by_flag()
     found |= {flag: value for flag, value in settings.flags().items() if flag not in switches}
+    for flag, value in method.wide_defaults().items():
+        if flag not in settings.flags() and settings.preset != "small":
+            found[flag] = f"{value}, or {found[flag]} below ViT-B's width"
     if not settings.stream.has_tasks:
         found["batch_size"] = settings.batch_size or "by the stream's length"
     hidden = tuple(f"{plugin}." for plugin in PLUGINS.keys() - settings.plugins)

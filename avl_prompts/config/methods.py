@@ -147,9 +147,10 @@ class BestPromptOptions(SinglePromptOptions):
     drift_limit: float | Literal["off"] | None = 0.05
     layers: tuple[int, ...] | None = None
     lengths: int | tuple[int, ...] = 10
+    rank: int = option(0, wide_default=16)
     rank_scale: float = 0.003
     temperature: float = 2.0
-    lr: float = 0.02
+    lr: float = option(0.02, wide_default=0.005)
     train_epochs: int = 5
     min_crop_area: float = 0.6
     flip: bool = option(False, first_default=True)

@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin, ge
 from avl_prompts.checks import check_choice
 
 Kind = Literal["model", "training", "indirect", "incidental"]
+WIDE = 768
+"""The width of ViT-B, from which an option's `wide_default` holds."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Spec:
             option's default.
         first_default: The default of release 0.1.0, where it differs. A run of that release resumes
             with it, and `load` takes the checkpoint's value unless the user has set one.
+        wide_default: The default on a ViT that is at least as wide as ViT-B, where it differs.
+            Here too, `load` takes the checkpoint's value unless the user has set one.
         flag: The dotted name on the command line and in `results.json`, or None for no flag.
         notable: Whether a report names the option beside the method when it is not at its default.
     """
@@ -42,13 +46,15 @@ class Spec:
     grows: bool = False
     absent: Any = ...
     first_default: Any = ...
+    wide_default: Any = ...
     notable: bool = False
 
 
 def option(default: Any, **spec: Any) -> Any:
     """Declare a field of an options dataclass, with a default and metadata.
 
-    A subclass that repeats the field to change its default keeps the metadata.
+    A subclass that repeats the field to change its default keeps the metadata, except for
+    `wide_default`.
 
     Args:
         default: The option's default.
@@ -96,6 +102,12 @@ class Options:
         return cls(**given)
 
     @classmethod
+    def defaults_at(cls, width: int) -> dict[str, Any]:
+        """The defaults that features of this width change."""
+        specs = cls.specs().items() if width >= WIDE else ()
+        return {name: spec.wide_default for name, spec in specs if spec.wide_default is not ...}
+
+    @classmethod
     def absent(cls) -> dict[str, Any]:
         """What each option was in a file that was stored before the option existed."""
         specs = cls.specs().items()
@@ -105,6 +117,7 @@ class Options:
     def inherited(cls, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
         """The values that a checkpoint's options `saved` impose on a user who has set `given`."""
         changed = [name for name, spec in cls.specs().items() if spec.first_default is not ...]
+        changed += cls.defaults_at(WIDE)
         return {name: saved[name] for name in changed if name in saved and name not in given}
 
     def values(self) -> dict[str, Any]:
@@ -166,7 +179,7 @@ def _specs(cls: type[Options]) -> dict[str, Spec]:
         said: dict[str, Any] = {"flag": f"{cls.GROUP}.{own.name}"}
         for base in reversed(cls.__mro__):
             if declared := vars(base).get("__dataclass_fields__", {}).get(own.name):
-                said |= declared.metadata
+                said |= {"wide_default": ..., **declared.metadata}
         default = own.default if own.default_factory is MISSING else own.default_factory()
         if default is MISSING:
             raise TypeError(f"The option {own.name} of {cls.__name__} needs a default")

@@ -57,7 +57,7 @@ class ContrastOptions(StageOptions):
 class StatisticsOptions(Options):
     GROUP = "statistics"
 
-    size: int = option(2000, check=check_counts)
+    size: int = option(2000, check=check_counts, wide_default=10_000)
     """The number of random features. The sums take 8 * size ** 2 bytes."""
     _: KW_ONLY
     correct_drift: bool = True

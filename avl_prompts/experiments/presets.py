@@ -60,8 +60,9 @@ def with_presets(settings: RunSettings) -> RunSettings:
 
 def _first_defaults(settings: RunSettings) -> dict[str, Any]:
     """The defaults that have changed, as they were in release 0.1.0."""
-    specs = settings.method.specs().items()
-    first = {flag: spec.first_default for flag, spec in specs if spec.first_default is not ...}
+    specs = settings.method.specs()
+    first = {flag: specs[flag].default for flag in settings.method.wide_defaults()}
+    first |= {k: spec.first_default for k, spec in specs.items() if spec.first_default is not ...}
     if "projection" in settings.plugins and not settings.stream.has_boundaries:
         first["consolidate_every"] = 300  # The contrast had projection's interval.
     if issubclass(settings.method.options, CLIPOptions):

@@ -21,7 +21,7 @@ INCIDENTAL: tuple[str, ...] = (
     *("out", "resume", "overwrite", "workers", "cache_mb", "device", "compile"),
     # The effects of these are among the other settings.
     *("data", "download_dir", "test_list", "preset", "defaults_version", "consolidate_every"),
-    *("source_fingerprint", "resumed_in", "own_method", "repeats_orders"),
+    *("source_fingerprint", "resumed_in", "own_method", "repeats_orders", "width"),
 )
 _LIBRARIES = ("avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 

@@ -1,6 +1,6 @@
 """One prefix shared by all tasks, with no query pass."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -20,8 +20,7 @@ class SinglePromptModel(PromptModel):
         super().__init__(backbone, num_classes, options)
         self.experiences = 0
         self.prompt = Prefixes(backbone, options.by_layer(backbone.depth))
-        layers = range(backbone.depth if options.rank else 0)
-        self.changes = LowRankChanges(backbone, layers, options.rank or 1, scale=options.rank_scale)
+        self.changes = self._new_changes()
 
     def edits(self, x: Tensor) -> Edits:
         return self.prompt() | self.changes()
@@ -39,8 +38,18 @@ class SinglePromptModel(PromptModel):
         lengths = self.options.by_layer(self.backbone.depth)
         return super().stored_options() | {"layers": [*lengths], "lengths": [*lengths.values()]}
 
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        if next(map(len, self.changes.down), 0) != self.options.rank:  # It is the checkpoint's.
+            self.changes = self._new_changes().to(next(self.parameters()).device)
+        super().restore(weights)
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.experiences)
 
     def set_extra_state(self, state: Tensor) -> None:
         self.experiences = int(state)
+
+    def _new_changes(self) -> LowRankChanges:
+        rank, scale = self.options.rank, self.options.rank_scale
+        layers = range(self.backbone.depth if rank else 0)
+        return LowRankChanges(self.backbone, layers, rank or 1, scale=scale)

@@ -1,7 +1,7 @@
 """The bases of plugins that have options and state, and of those that work in stages."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 from avalanche.core import SupervisedPlugin
@@ -58,8 +58,8 @@ class StatefulPlugin(SupervisedPlugin):
     def stored_options(self) -> dict[str, Any]:
         return self.options.values()
 
-    def inherit_options(self, saved: Mapping[str, Any]) -> None:
-        self.options = self.Options.of(self._given | self.Options.inherited(self._given, saved))
+    def inherit_options(self, strategy: StrategyView, saved: Mapping[str, Any]) -> None:
+        self.options = replace(self.options, **self.Options.inherited(self._given, saved))
 
     def log(self, strategy: StrategyView, name: str, value: float) -> None:
         """Send a value to the strategy's loggers, at the end of a task or a stage."""

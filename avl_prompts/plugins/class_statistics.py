@@ -1,5 +1,6 @@
 """Predict with a head that is solved from class statistics, as an Avalanche plugin."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -68,17 +69,17 @@ class ClassStatisticsPlugin(StatefulPlugin):
         head: Any = find_head(model, self.options.head)
         if (solved := self._solved_head(model)) is None:
             width, classes = shape or (head.in_features, head.out_features)
-            device = next(model.parameters()).device
-            if (needed := _SOLVING_BYTES * self.options.size**2) > (memory := total_memory(device)):
-                raise ValueError(
-                    f"Class statistics of size {self.options.size} need about "
-                    f"{needed / 2**30:,.0f} GiB to solve, and {device} has {memory / 2**30:.0f} "
-                    "GiB. Choose a smaller size."
-                )
-            statistics = ClassStatistics(width, classes, self.options.size, self.options.seed)
-            solved = SolvedHead(head, statistics.to(device))
+            self.options = self.Options.of(self.Options.defaults_at(width) | self._given)
+            solved = SolvedHead(head, self._empty_statistics(model, width, classes))
         model.set_submodule(self.options.head, solved)
         return solved
+
+    def inherit_options(self, strategy: StrategyView, saved: Mapping[str, Any]) -> None:
+        size, solved = self.options.size, self._solved_head(strategy.model)
+        super().inherit_options(strategy, saved)
+        if solved is not None and self.options.size != size:
+            shape = len(solved.statistics.projection), solved.out_features
+            solved.statistics = self._empty_statistics(strategy.model, *shape)
 
     def statistics(self, strategy: StrategyView) -> ClassStatistics | None:
         """The running sums of the strategy's model, or None until it has its solved head."""
@@ -135,6 +136,15 @@ class ClassStatisticsPlugin(StatefulPlugin):
             solved.update(features, labels)
         if not solved.statistics.sums.isfinite().all():
             raise FloatingPointError("The features for the class statistics are not finite")
+
+    def _empty_statistics(self, model: nn.Module, width: int, classes: int) -> ClassStatistics:
+        size, device = self.options.size, next(model.parameters()).device
+        if (needed := _SOLVING_BYTES * size**2) > (memory := total_memory(device)):
+            raise ValueError(
+                f"Class statistics of size {size} need about {needed / 2**30:,.0f} GiB to solve, "
+                f"and {device} has {memory / 2**30:.0f} GiB. Choose a smaller size."
+            )
+        return ClassStatistics(width, classes, size, self.options.seed).to(device)
 
     def _measured(self, strategy: StrategyView, before: Version) -> list[list[Tensor]]:
         """The labels and the old and new features that the drift limit has left, if they hold."""

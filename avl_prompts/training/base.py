@@ -78,6 +78,7 @@ class Strategy(CheckedCalls):
         self.device = device = resolve_device(options.device)
         backbone = options.BACKBONE if backbone is None else backbone
         self.network = self.build_model(backbone, classes, resolve_dtype(options.precision, device))
+        options = self.options  # The backbone may have changed its defaults.
         self.classes = SeenClasses(self.network.head.out_features, options, device)
         super().__init__(
             **self.template_keywords() | template_keywords,

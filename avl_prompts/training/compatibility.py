@@ -49,7 +49,7 @@ def inherit_options(strategy: "Saves", saved: dict[str, Any], allow: Collection[
     """Where a default has changed and the user has set nothing, the checkpoint's value holds."""
     for name, plugin in strategy.saved_plugins.items():
         if isinstance(plugin, StatefulPlugin):
-            plugin.inherit_options(saved["plugins"].get(name, {}))
+            plugin.inherit_options(strategy, saved["plugins"].get(name, {}))
     if saved["model"] != type(strategy.model).__name__:
         return
     changed = {*allow, "flip"} if "augment" in allow else allow
@@ -57,7 +57,10 @@ def inherit_options(strategy: "Saves", saved: dict[str, Any], allow: Collection[
         k: v for k, v in (strategy.Options.absent() | saved["options"]).items() if k not in changed
     }
     inherited = strategy.Options.inherited(strategy.given, kept)
-    options: Any = strategy.Options.of({**strategy.given, **inherited})
+    defaults = strategy.Options.defaults_at(strategy.model.backbone.width)
+    options: Any = strategy.Options.of({**defaults, **strategy.given, **inherited})
+    if options.lr != strategy.options.lr:
+        strategy.lr = options.lr
     strategy.options = strategy.model.options = options
     strategy.max_grad_norm = inherited.get("max_grad_norm", strategy.max_grad_norm)
     if "flip" in inherited and strategy.augment is strategy._default_augment is not None:

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from avl_prompts import (
     L2P,
     BestPrompt,
+    ClassStatisticsPlugin,
     CLIPPrompt,
     DualPrompt,
     PromptContrastPlugin,
@@ -50,8 +51,10 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
 
 def measure(setup: Setup, method: str, precision: str, compile: bool) -> dict[str, float]:
     """Without query reuse, as in an image's first evaluation. The contrast has both terms."""
-    paper = DualPrompt.PAPER if method == "dualprompt" else {}  # The plain one learns keys too.
-    strategy = build(setup, method, precision=precision, compile=compile, query_cache_mb=0, **paper)
+    alike = DualPrompt.PAPER if method == "dualprompt" else {}  # The plain one learns keys too.
+    if method == "best":  # The plain one has only a prefix, and no head to solve.
+        alike = {"rank": 0, "plugins": [ClassStatisticsPlugin(32)]}
+    strategy = build(setup, method, precision=precision, compile=compile, query_cache_mb=0, **alike)
     figures = throughput(strategy, setup, False, earlier_tasks=2 * (method == "contrastive"))
     rate = _matmul_rate(setup, strategy.model.backbone)
     return figures | {"ceiling": rate / _step_flops(strategy), "gflops": rate / 1e9}

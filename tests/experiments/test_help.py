@@ -31,6 +31,8 @@ def default_of(flag, text):
         ("run l2p", "--lr", "0.001875"),
         ("run l2p --data imagenet-r", "--prompts.prompt-length", "30"),
         ("run best", "--flip", "False"),
+        ("run best", "--lr", "0.005, or 0.02 below ViT-B's width"),
+        ("run best --preset small", "--statistics.size", "2000"),
         ("run single --scenario=task-free", "--epochs", "2.56"),
         ("run clip-pgp", "--projection.threshold", "0.9"),
         ("run l2p --contrast.enabled True", "--contrast.weight", "0.5"),
