@@ -6,14 +6,33 @@ python benchmarks/tables.py
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from avl_prompts.experiments.results import Results
 from avl_prompts.reports.grouping import find_runs, group_runs
 from avl_prompts.reports.protocol import Protocol
+from avl_prompts.reports.published import published
 from avl_prompts.reports.rows import domain_rows, rows_of
 
 RECORDS = Path(__file__).parent / "results"
 DATASETS = {"cifar100": "CIFAR-100", "omniglot": "Omniglot", "pacs": "PACS"}
-# By the number of random features. These are from the table for CIFAR-100 in RanPAC's repository.
-FROZEN = {None: ("Class means", 83.4), 10_000: ("Ridge regression on 10,000 random features", 89.0)}
+# Each run's label, the table that has its published figure, and whether it has that one's protocol.
+WHOLE = {
+    "vit-b-best/best": ("`best`", None, None),
+    "vit-b/ranpac": ("`ranpac`", "ranpac", "Other class order"),
+    "vit-b/simplecil_statistics.size_10000": ("`simplecil` with a ridge head", None, "Yes"),
+    "vit-b/simplecil": ("`simplecil`", "ranpac", "Yes"),
+    "vit-b-papers/l2p": ("`l2p`", "pgp-5", "Other weights"),
+    "vit-b-papers/l2p-pgp": ("`l2p-pgp`", "pgp-5", "Other weights"),
+    "vit-b-papers/dualprompt_epochs_5": ("`dualprompt`", "pgp-5", "No: 20 epochs"),
+    "vit-b-papers/dualprompt-pgp_epochs_5": ("`dualprompt-pgp`", "pgp-5", "No: 20 epochs"),
+    "vit-b-papers/single_epochs_5": ("`single`", None, None),
+    "vit-b-papers/contrastive_epochs_5": ("`contrastive`", "contrastive-1", "No: not stated"),
+}
+# The ridge head's is from the table for CIFAR-100 in RanPAC's repository.
+PUBLISHED = {(None, "simplecil"): (89.0, None)} | {
+    (cell.table, cell.method): (cell.accuracy, cell.forgetting)
+    for cell in published()
+    if (cell.data, cell.scenario, cell.tasks) == ("cifar100", "class", 10)
+}
 
 
 def protocol_in(folder: str) -> Protocol:
@@ -57,13 +76,45 @@ def baselines() -> str:
     return table(["Method", "Final accuracy", "Forgetting", "Stored images"], rows)
 
 
+def record(run: str) -> Results:
+    return Results.read(RECORDS / run / "seed0/results.json")
+
+
 def whole_cifar100() -> str:
     rows = []
-    for run in find_runs([RECORDS / "vit-b"])[0].values():
-        name, published = FROZEN[(run.settings["statistics"] or {}).get("size")]
-        rows.append([name, run.final_accuracy, published])
-    return table(["Classifier on the frozen ViT-B/16", "Ours", "Published by RanPAC"], rows)
+    for folder, (label, source, reproduces) in WHOLE.items():
+        run = record(folder)
+        accuracy, forgetting = PUBLISHED.get((source, run.settings["method"]), (None, None))
+        minutes = (run.train_seconds + run.eval_seconds) / 60
+        figures = [f"{run.final_accuracy:.2f}", accuracy and str(accuracy)]
+        figures += [run.forgetting and f"{run.forgetting:.2f}", forgetting and str(forgetting)]
+        rows.append(
+            [label, str(run.settings["epochs"] or 0), *figures, f"{minutes:.0f}", reproduces]
+        )
+    header = ["Accuracy", "Published", "Forgetting", "Published", "Minutes", "Reproduction"]
+    return table(["Method", "Epochs", *header], rows)
+
+
+def rates_of_best() -> str:
+    rates, folder = (0.0015, 0.005, 0.02, 0.06), "vit-b-sweep/best_statistics.size_10000"
+    rows = (
+        [f"`rank={rank}`"]
+        + [record(f"{folder}_lr_{lr}_prompts.rank_{rank}").final_accuracy for lr in rates]
+        for rank in (0, 16)
+    )
+    return table(["`lr`", *map(str, rates)], rows)
+
+
+def sizes() -> str:
+    counts = 2000, 5000, 10_000
+    best = [f"vit-b-sweep/best_statistics.size_{size}" for size in counts]
+    best[-1] += "_lr_0.02_prompts.rank_0"
+    frozen = [f"vit-b-sizes/simplecil_statistics.size_{size}" for size in counts]
+    runs = {"`best`, 100 images per class": best, "The frozen backbone, 400 per class": frozen}
+    rows = ([name, *(record(run).final_accuracy for run in runs[name])] for name in runs)
+    return table(["Random features", *(f"{size:,}" for size in counts)], rows)
 
 
 if __name__ == "__main__":
-    print(methods(), domains(), baselines(), whole_cifar100(), sep="\n\n")
+    tables = whole_cifar100, methods, rates_of_best, sizes, domains, baselines
+    print(*(printed() for printed in tables), sep="\n\n")

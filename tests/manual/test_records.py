@@ -5,6 +5,7 @@ import json
 import pytest
 
 from avl_prompts.cli.arguments import parse
+from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments.request import dotted
 from manual.pages import ROOT
 
@@ -32,6 +33,23 @@ def test_each_record_has_the_settings_of_its_configuration(name):
     for run in runs:
         asked = json.loads(json.dumps(run.flags(), default=str))
         assert asked == {flag: by_folder[asked["out"]][flag] for flag in asked}
+
+
+def test_the_recipes_defaults_for_vit_b_won_its_sweep_and_are_those_of_its_full_run():
+    def records(name):
+        paths = (ROOT / "benchmarks/results" / name).rglob("results.json")
+        return [json.loads(path.read_bytes()) for path in paths]
+
+    sweep, (full,) = records("vit-b-sweep"), records("vit-b-best")
+    assert all(record["settings"]["validation"] for record in sweep)
+    best = METHODS["best"]
+    defaults = best.defaults() | best.wide_defaults()
+    defaults |= {"image_size": 224, "precision": "bf16", "recent_batches": None}
+    for record in (max(sweep, key=lambda record: record["final_accuracy"]), full):
+        settings = dotted(record["settings"])
+        shared = defaults.keys() & settings.keys() - {"device", "compile"}
+        assert {"lr", "prompts.rank", "statistics.size"} < shared
+        assert {flag: settings[flag] for flag in shared} == {k: defaults[k] for k in shared}
 
 
 @pytest.mark.parametrize("name", ["cifar100", "omniglot", "pacs"])

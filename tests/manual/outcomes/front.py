@@ -11,9 +11,9 @@ def readme(names, printed):
 
 
 def results(names, printed):
-    tables = printed[printed.rindex("| Method | CIFAR-100") :].strip().split("\n\n")
-    assert [f"\n\n{table}\n\n" in text_of("docs/results.md") for table in tables] == [True] * 4
-    assert all(f"\n\n{table}\n\n" in text_of("README.md") for table in (tables[0], tables[-1]))
+    tables = printed[printed.rindex("| Method | Epochs") :].strip().split("\n\n")
+    assert [f"\n\n{table}\n\n" in text_of("docs/results.md") for table in tables] == [True] * 6
+    assert all(f"\n\n{table}\n\n" in text_of("README.md") for table in tables[:2])
     kept = ROOT / "benchmarks/results/pacs"
     assert {path.parts[-3] for path in Path("runs/pacs").rglob("results.json")} == {
         path.name for path in kept.iterdir()
