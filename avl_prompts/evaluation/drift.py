@@ -17,4 +17,5 @@ def collect_features(strategy: StrategyView, experience: Any) -> Tensor:
 
 def feature_drift(before: Tensor, after: Tensor) -> float:
     """The drift between the same images' features at two times: the mean of 100 * (1 - cosine)."""
-    return 100 * (1 - F.cosine_similarity(before.double(), after.double()).mean().item())
+    cosine = F.cosine_similarity(before.double(), after.double()).mean().item()
+    return 100 * (1 - min(cosine, 1))  # Rounding would give a frozen model a drift of -0.00.

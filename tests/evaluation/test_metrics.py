@@ -166,3 +166,4 @@ def test_epoch_metrics_equal_avalanches():
 def test_feature_drift():
     before, after = torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([[5.0, 0], [3, 4]])
     assert feature_drift(before, after) == pytest.approx(100 * (0 + 0.4) / 2)
+    assert all(0 <= feature_drift(x, x) < 1e-9 for x in torch.randn(50, 1, 8))
