@@ -46,7 +46,8 @@ def check_same_backbone(saved: dict[str, Any], model: Any) -> Any:
     if (saved["probe"] - probes[activation]).norm() > 1e-3 * saved["probe"].norm():
         raise ValueError(
             f"The checkpoint was trained on another backbone: {names[0]}, which differs from "
-            f"{names[1]} in its image size, position embedding, activation or pooling"
+            f"{names[1]} in its image size, position embedding, activation or pooling, or in the "
+            "precision that its weights were stored in"
         )
     return activation
 
