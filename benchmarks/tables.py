@@ -17,15 +17,15 @@ DATASETS = {"cifar100": "CIFAR-100", "omniglot": "Omniglot", "pacs": "PACS"}
 # Each run's label, the table that has its published figure, and whether it has that one's protocol.
 WHOLE = {
     "vit-b-best/best": ("`best`", None, None),
-    "vit-b/ranpac": ("`ranpac`", "ranpac", "Other class order"),
+    "vit-b/ranpac": ("`ranpac`", "ranpac", "Yes, in another class order"),
     "vit-b/simplecil_statistics.size_10000": ("`simplecil` with a ridge head", None, "Yes"),
     "vit-b/simplecil": ("`simplecil`", "ranpac", "Yes"),
-    "vit-b-papers/l2p": ("`l2p`", "pgp-5", "Other weights"),
-    "vit-b-papers/l2p-pgp": ("`l2p-pgp`", "pgp-5", "Other weights"),
-    "vit-b-papers/dualprompt_epochs_5": ("`dualprompt`", "pgp-5", "No: 20 epochs"),
-    "vit-b-papers/dualprompt-pgp_epochs_5": ("`dualprompt-pgp`", "pgp-5", "No: 20 epochs"),
+    "vit-b-papers/l2p": ("`l2p`", "pgp-5", "Yes, on other weights"),
+    "vit-b-papers/l2p-pgp": ("`l2p-pgp`", "pgp-5", "Yes, on other weights"),
+    "vit-b-papers/dualprompt_epochs_5": ("`dualprompt`", "pgp-5", "No, it has 20 epochs"),
+    "vit-b-papers/dualprompt-pgp_epochs_5": ("`dualprompt-pgp`", "pgp-5", "No, it has 20 epochs"),
     "vit-b-papers/single_epochs_5": ("`single`", None, None),
-    "vit-b-papers/contrastive_epochs_5": ("`contrastive`", "contrastive-1", "No: not stated"),
+    "vit-b-papers/contrastive_epochs_5": ("`contrastive`", "contrastive-1", "No, it is not stated"),
 }
 # The ridge head's is from the table for CIFAR-100 in RanPAC's repository.
 PUBLISHED = {(None, "simplecil"): (89.0, None)} | {

@@ -276,3 +276,10 @@ def test_a_cuda_run_resumes_and_loads_on_the_cpu(method, tmp_path):
     benchmark = colour_benchmark()
     assert_resumes(build, list(benchmark.train_stream), benchmark.test_stream, tmp_path, False)
     build("cpu").load(tmp_path)
+
+
+def test_weights_that_were_stored_rounded_are_named_as_a_cause(tmp_path):
+    vit = tiny_vit()
+    make(L2P, backbone=vit).save(tmp_path)
+    with pytest.raises(ValueError, match="precision that its weights were stored in"):
+        make(L2P, backbone=vit.bfloat16()).load(tmp_path)
