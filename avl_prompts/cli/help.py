@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import docstring_parser
 import tyro
 
-from avl_prompts.config.options import as_typed
+from avl_prompts.config.options import as_typed, wide_defaults
 from avl_prompts.config.registry import PLUGINS, Method, method_names
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.experiments.flags import GENERAL, parsed, type_of, why_refused
@@ -137,7 +137,7 @@ def _defaults(entry: Entry, context: Mapping[str, Any], typed: Mapping[str, Any]
     found = dict.fromkeys(GENERAL) | method.defaults()
     found |= method.options.of(settings.keywords()).by_flag()
     found |= {flag: value for flag, value in settings.flags().items() if flag not in switches}
-    for flag, value in method.wide_defaults().items():
+    for flag, value in wide_defaults(method.specs()).items():
         if flag not in settings.flags() and settings.preset != "small":
             found[flag] = f"{value}, or {found[flag]} below ViT-B's width"
     if not settings.stream.has_tasks:

@@ -50,6 +50,12 @@ class Spec:
     notable: bool = False
 
 
+def wide_defaults(specs: Mapping[str, Spec], width: int = WIDE) -> dict[str, Any]:
+    """The `wide_default`s that hold at this width, under the keys of `specs`."""
+    found = {key: spec.wide_default for key, spec in specs.items() if spec.wide_default is not ...}
+    return found if width >= WIDE else {}
+
+
 def option(default: Any, **spec: Any) -> Any:
     """Declare a field of an options dataclass, with a default and metadata.
 
@@ -102,10 +108,9 @@ class Options:
         return cls(**given)
 
     @classmethod
-    def defaults_at(cls, width: int) -> dict[str, Any]:
-        """The defaults that features of this width change."""
-        specs = cls.specs().items() if width >= WIDE else ()
-        return {name: spec.wide_default for name, spec in specs if spec.wide_default is not ...}
+    def at_width(cls, width: int, given: Mapping[str, Any]) -> Self:
+        """`of`, with the defaults for features of this width."""
+        return cls.of({**wide_defaults(cls.specs(), width), **given})
 
     @classmethod
     def absent(cls) -> dict[str, Any]:
@@ -117,7 +122,7 @@ class Options:
     def inherited(cls, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
         """The values that a checkpoint's options `saved` impose on a user who has set `given`."""
         changed = [name for name, spec in cls.specs().items() if spec.first_default is not ...]
-        changed += cls.defaults_at(WIDE)
+        changed += wide_defaults(cls.specs())
         return {name: saved[name] for name in changed if name in saved and name not in given}
 
     def values(self) -> dict[str, Any]:

@@ -71,11 +71,6 @@ class Method:
         values = {flag: spec.default for flag, spec in self.specs().items()}
         return values | self.options().by_flag()
 
-    def wide_defaults(self) -> dict[str, Any]:
-        """By flag, those that differ on a wide backbone."""
-        specs = self.specs().items()
-        return {flag: spec.wide_default for flag, spec in specs if spec.wide_default is not ...}
-
     def absent(self) -> dict[str, Any]:
         """By flag, what a record that lacks it meant, where that is not its default."""
         return {k: spec.absent for k, spec in self.specs().items() if spec.absent is not ...}

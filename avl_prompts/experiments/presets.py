@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from avl_prompts.config.methods import CLIPOptions
+from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import PLUGINS
 from avl_prompts.data.order import order_seed
 from avl_prompts.experiments.settings import RunSettings
@@ -61,7 +62,7 @@ def with_presets(settings: RunSettings) -> RunSettings:
 def _first_defaults(settings: RunSettings) -> dict[str, Any]:
     """The defaults that have changed, as they were in release 0.1.0."""
     specs = settings.method.specs()
-    first = {flag: specs[flag].default for flag in settings.method.wide_defaults()}
+    first = {flag: specs[flag].default for flag in wide_defaults(specs)}
     first |= {k: spec.first_default for k, spec in specs.items() if spec.first_default is not ...}
     if "projection" in settings.plugins and not settings.stream.has_boundaries:
         first["consolidate_every"] = 300  # The contrast had projection's interval.

@@ -69,7 +69,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
         head: Any = find_head(model, self.options.head)
         if (solved := self._solved_head(model)) is None:
             width, classes = shape or (head.in_features, head.out_features)
-            self.options = self.Options.of(self.Options.defaults_at(width) | self._given)
+            self.options = self.Options.at_width(width, self._given)
             solved = SolvedHead(head, self._empty_statistics(model, width, classes))
         model.set_submodule(self.options.head, solved)
         return solved

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from avl_prompts.config.options import WIDE
+from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import METHODS, PLUGINS
 from avl_prompts.experiments.results import meanings
 from avl_prompts.experiments.scenarios import SCENARIOS
@@ -22,8 +22,7 @@ def label_of(settings: Mapping[str, Any], own: Flat, everyone: Sequence[Flat], u
     defaults = {**meanings(settings)[0], **SCENARIOS[settings["scenario"]].defaults}
     ours = None if settings.get("own_method") else METHODS.get(method)
     specs = ours.specs() if ours else {}
-    if ours and settings.get("width", 0) >= WIDE:
-        defaults |= ours.wide_defaults()
+    defaults |= wide_defaults(specs, settings.get("width", 0))
     has = {plugin: bool(settings.get(plugin)) for plugin in PLUGINS}
     switched = [p for p in PLUGINS if has[p] != defaults.get(f"{p}.enabled", False)]
     for flag in {**own, **defaults}:

@@ -57,8 +57,8 @@ def inherit_options(strategy: "Saves", saved: dict[str, Any], allow: Collection[
         k: v for k, v in (strategy.Options.absent() | saved["options"]).items() if k not in changed
     }
     inherited = strategy.Options.inherited(strategy.given, kept)
-    defaults = strategy.Options.defaults_at(strategy.model.backbone.width)
-    options: Any = strategy.Options.of({**defaults, **strategy.given, **inherited})
+    width = strategy.model.backbone.width
+    options: Any = strategy.Options.at_width(width, {**strategy.given, **inherited})
     if options.lr != strategy.options.lr:
         strategy.lr = options.lr
     strategy.options = strategy.model.options = options

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from avl_prompts import distributed
 from avl_prompts.backbones.loading import check_nothing_to_train, load_vit
-from avl_prompts.config.options import WIDE
+from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import PLUGINS, imported
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
@@ -92,10 +92,9 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         if not hasattr(self, "Model"):
             raise ValueError(f"{type(self).__name__} needs a Model, the class of a PromptModel")
         check_nothing_to_train(backbone)
-        if self.Options.defaults_at(WIDE):
+        if wide_defaults(self.Options.specs()):
             backbone = load_vit(backbone, self.options.image_size)
-            defaults = self.Options.defaults_at(backbone.embed_dim)
-            self.options = self.Options.of({**defaults, **self.given})
+            self.options = self.Options.at_width(backbone.embed_dim, self.given)
         distributed.join(self.device)
         model = built(self.Model, backbone, classes, self.options, dtype).to(self.device)
         distributed.copy_from_main(model.parameters())

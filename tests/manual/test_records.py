@@ -5,6 +5,7 @@ import json
 import pytest
 
 from avl_prompts.cli.arguments import parse
+from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments.request import dotted
 from manual.pages import ROOT
@@ -43,7 +44,7 @@ def test_the_recipes_defaults_for_vit_b_won_its_sweep_and_are_those_of_its_full_
     sweep, (full,) = records("vit-b-sweep"), records("vit-b-best")
     assert all(record["settings"]["validation"] for record in sweep)
     best = METHODS["best"]
-    defaults = best.defaults() | best.wide_defaults()
+    defaults = best.defaults() | wide_defaults(best.specs())
     defaults |= {"image_size": 224, "precision": "bf16", "recent_batches": None}
     for record in (max(sweep, key=lambda record: record["final_accuracy"]), full):
         settings = dotted(record["settings"])

@@ -110,8 +110,7 @@ def test_a_refused_checkpoint_leaves_the_defaults(vit, tmp_path):
 def test_a_run_records_them_and_a_report_takes_them_as_defaults(
     backbone_name, tmp_path, monkeypatch
 ):
-    for module in ("config.options", "reports.labels"):
-        monkeypatch.setattr(f"avl_prompts.{module}.WIDE", 32)
+    monkeypatch.setattr("avl_prompts.config.options.WIDE", 32)
     monkeypatch.setattr("avl_prompts.reports.writing._PICTURES", {})
     options = ["--data", "digits", "--tasks", "2", "--train-per-class", "4", "--epochs", "1"]
     main(["run", "best", *options, "--backbone", backbone_name, "--out", str(tmp_path)])
