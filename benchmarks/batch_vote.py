@@ -16,6 +16,7 @@ import tyro
 from torch import Tensor
 
 from avl_prompts import load_images, load_model
+from avl_prompts.experiments.results import Results
 
 _BATCHES_AT_ONCE = 8
 
@@ -47,12 +48,12 @@ def main(run: Path, /, device: str = "auto") -> None:
         run: The folder of a run on a whole dataset, with its classes in label order.
         device: The device to evaluate on.
     """
-    results = json.loads((run / "results.json").read_bytes())
-    settings, model = results["settings"], load_model(run, device=device).model
+    results = Results.read(run / "results.json")
+    settings, model = results.settings, load_model(run, device=device).model
     test = load_images(settings["data"], train_per_class=1, verbose=False).test
     labels, size, counts = torch.tensor(test.targets), settings["batch_size"], Counter[str]()
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    for classes in results["task_classes"]:
+    for classes in results.task_classes:
         of_task = order[torch.isin(labels[order], torch.tensor(classes))]
         for rows in of_task.split(_BATCHES_AT_ONCE * size):
             x = model.backbone.preprocess(torch.stack([test[row][0] for row in rows.tolist()]))

@@ -17,6 +17,11 @@ def runs_of(name):
     return parse(["compare", "--config", str(CONFIGS / f"{name}.toml")])
 
 
+def records_of(name):
+    paths = (ROOT / "benchmarks/results" / name).rglob("results.json")
+    return [json.loads(path.read_bytes()) for path in paths]
+
+
 @pytest.fixture(autouse=True)
 def _data_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -26,8 +31,7 @@ def _data_folders(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(p.name for p in (ROOT / "benchmarks/results").iterdir()))
 def test_each_record_has_the_settings_of_its_configuration(name):
-    paths = (ROOT / "benchmarks/results" / name).rglob("results.json")
-    records = [dotted(json.loads(path.read_bytes())["settings"]) for path in paths]
+    records = [dotted(record["settings"]) for record in records_of(name)]
     by_folder = {record["out"]: record for record in records}
     runs = runs_of(name)
     assert {run.out.as_posix() for run in runs} == by_folder.keys()
@@ -37,11 +41,7 @@ def test_each_record_has_the_settings_of_its_configuration(name):
 
 
 def test_the_recipes_defaults_for_vit_b_won_its_sweep_and_are_those_of_its_full_run():
-    def records(name):
-        paths = (ROOT / "benchmarks/results" / name).rglob("results.json")
-        return [json.loads(path.read_bytes()) for path in paths]
-
-    sweep, (full,) = records("vit-b-sweep"), records("vit-b-best")
+    sweep, (full,) = records_of("vit-b-sweep"), records_of("vit-b-best")
     assert all(record["settings"]["validation"] for record in sweep)
     best = METHODS["best"]
     defaults = best.defaults() | wide_defaults(best.specs())
