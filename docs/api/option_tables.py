@@ -40,7 +40,7 @@ def _table(cls, options):
     base = next((b for b in (PromptOptions, TrainingOptions) if b in options.__mro__[1:]), None)
     shared = {name: spec.default for name, spec in base.specs().items()} if base else {}
     rows = [
-        f"| `{name}` | `{spec.default!r}` | {_description(cls, name)} |"
+        f"| `{name}` | {_default(spec)} | {_description(cls, name)} |"
         for name, spec in options.specs().items()
         if spec.default != shared.get(name, ...) and spec.flag in (None, *options.flags())
     ]
@@ -48,6 +48,11 @@ def _table(cls, options):
     if base:
         path = "avl_prompts" if base is PromptOptions else base.__module__
         yield f"It also has the options of [`{base.__name__}`][{path}.{base.__name__}]."
+
+
+def _default(spec):
+    wide = "" if spec.wide_default is ... else f", or `{spec.wide_default!r}` from ViT-B's width"
+    return f"`{spec.default!r}`{wide}"
 
 
 def _description(cls, name):
