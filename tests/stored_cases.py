@@ -16,9 +16,13 @@ from avl_prompts import (
     BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
+    CODAPrompt,
     DualPrompt,
     GradientProjectionPlugin,
+    InfLoRA,
     PromptContrastPlugin,
+    RanPAC,
+    SimpleCIL,
     SinglePrompt,
 )
 
@@ -89,6 +93,17 @@ PROGRAMS = {
     ),
 }
 
+# The same in format 2. "taught" was saved after the first part, and then taught `lesson/`.
+FORMAT_2_PROGRAMS = {
+    "coda": lambda: _on_vit(CODAPrompt, layers=[0, 1], pool_size=6, num_tasks=3, lr=0.01),
+    "simplecil": lambda: _on_vit(SimpleCIL),
+    "ranpac": lambda: _on_vit(RanPAC, ClassStatisticsPlugin(16), adapter_width=4, train_epochs=2),
+    "inflora": lambda: _on_vit(InfLoRA, rank=2, num_tasks=3, lr=0.01),
+    "best-low-rank": lambda: _on_vit(BestPrompt, ClassStatisticsPlugin(16), rank=2),
+    "taught": lambda: _on_vit(BestPrompt, ClassStatisticsPlugin(16)),
+    "clip-paper": lambda: _on_clip(**CLIPPrompt.PAPER),
+}
+
 
 def parts(program):
     if program == "task-free":
@@ -106,9 +121,24 @@ RUNS = {
     "--projection.threshold 0.6 --contrast.weight 1",
 }
 
+# The same in format 2. data/train has no test images, so the seed split it.
+FORMAT_2_RUNS = {
+    "low-rank": "best --statistics.size 16 --prompts.rank 2",
+    "ranpac-paper": "ranpac --statistics.size 16 --prompts.adapter-width 4 --preset paper",
+    "coda-paper": "coda --prompts.layers 0 1 --prompts.pool-size 6 --preset paper --epochs 3",
+    "clip-preset": "clip --preset paper --epochs 2",
+    "split-by-seed": "single --prompts.layers 0 1 --prompts.lengths 2 --data data/train --seed 1",
+}
+# It was stopped in the second task of its third run, and was also run to its end.
+SWEEP = [
+    *("compare", "best --statistics.size 16", "--grid.lr", "0.01", "0.1", "--seeds", "0", "1"),
+    *("--data", "data", "--tasks", "3", "--epochs", "1", "--batch-size", "4", "--device", "cpu"),
+    *("--precision", "fp32", "--backbone", "local-dir:vit"),
+]
+
 
 def command(run, out):
-    method, *options = RUNS[run].split()
+    method, *options = (RUNS | FORMAT_2_RUNS)[run].split()
     backbone = "local-dir:clip" if method.startswith("clip") else "local-dir:vit"
     shared = "--data data --tasks 3 --epochs 1 --batch-size 4 --device cpu --precision fp32"
     return ["run", method, *shared.split(), "--backbone", backbone, "--out", out, *options]
