@@ -4,7 +4,7 @@ import warnings
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Importing Avalanche warns of a missing solver, which only its GEM needs.
 warnings.filterwarnings("ignore", "no QP solver found", module="qpsolvers")

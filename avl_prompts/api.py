@@ -1,13 +1,14 @@
 """The commands `run` and `compare`, from Python."""
 
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from avl_prompts.data.catalogue import NAMES, check_source
 from avl_prompts.experiments import runner
 from avl_prompts.experiments.comparison import Plan
 from avl_prompts.experiments.display import result_table
@@ -19,7 +20,7 @@ from avl_prompts.experiments.stored import refuse_users_comparison, write_compar
 from avl_prompts.experiments.winners import Winner, winners_of
 from avl_prompts.reports import formats
 from avl_prompts.reports.grouping import group_runs
-from avl_prompts.text import printable, terminal
+from avl_prompts.text import as_command, printable, terminal
 
 
 class Comparison(dict[Path, Results]):
@@ -119,7 +120,7 @@ def show_comparison(plan: Plan) -> Comparison:
             console.print(formats.terminal(protocol))
     finally:
         _show_winners(finished.winners, console)
-    folder = shlex.quote(str(plan.out))
+    folder = as_command([str(plan.out)])
     console.print(f"Curves: tensorboard --logdir {folder}", soft_wrap=True)
     console.print(f"Tables and plots: avl-prompts report {folder}", soft_wrap=True)
     if failed:
@@ -138,5 +139,9 @@ def _show_winners(winners: Sequence[Winner], console: Console) -> None:
         console.print(f"  {printable(winner.command)}", soft_wrap=True)
 
 
-def _flags(device: Any = None, **options: Any) -> dict[str, Any]:
-    return dotted(options | {"device": None if device is None else str(device)})
+def _flags(data: Any, device: Any = None, **options: Any) -> dict[str, Any]:
+    if not isinstance(data, str | PathLike | None):
+        check_source(data, None)
+    if isinstance(data, PathLike) and fspath(data) in NAMES:  # `Path` drops a leading "./".
+        data = f"./{fspath(data)}"
+    return dotted(options | {"data": data, "device": None if device is None else str(device)})

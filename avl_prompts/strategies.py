@@ -29,7 +29,7 @@ class _Scheduled(PromptTemplate):
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
         if self.options.schedule != "constant":
-            plugins = [*plugins, TaskSchedule(by_epoch=self.options.schedule == "epochs")]
+            plugins = [*plugins, TaskSchedule()]
         return super().with_own_plugins(plugins)
 
 
@@ -123,8 +123,7 @@ class CLIPPrompt(PromptTemplate):
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
         options = self.options
         first_scale = (options.first_task_lr or options.lr) / options.lr
-        schedule = TaskSchedule(first_scale, cosine=options.schedule == "cosine")
-        return super().with_own_plugins([*plugins, schedule])
+        return super().with_own_plugins([*plugins, TaskSchedule(first_scale)])
 
     def check_model_and_optimizer(self, *values: Any, **kwargs: Any) -> None:
         super().check_model_and_optimizer(*values, **kwargs)

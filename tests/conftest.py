@@ -14,7 +14,8 @@ from avl_prompts.data.papers import ARCHIVES
 pytest_plugins = ["simulated_cuda.plugin"]
 
 for name, archive in ARCHIVES.items():  # No test may reach a real host: `serve` sets a real port.
-    ARCHIVES[name] = replace(archive, url=f"http://127.0.0.1:0/{archive.url.rpartition('/')[2]}")
+    url = f"http://127.0.0.1:0/{archive.url.rpartition('/')[2]}"
+    ARCHIVES[name] = replace(archive, url=url, classes=2)  # As many as the stand-ins have.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"

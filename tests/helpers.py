@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from avl_prompts import (
     L2P,
+    BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
     DualPrompt,
@@ -37,6 +38,7 @@ FORGETTING = "Average_Forgetting/eval_phase/test_stream"
 
 
 def make(method, **options):
+    """An option that is `...` is left to the strategy."""
     defaults = {
         "num_classes": 6,
         "train_epochs": 1,
@@ -45,7 +47,9 @@ def make(method, **options):
         "precision": "fp32",
         "device": "cpu",
     }
-    options = defaults | options
+    if issubclass(method, BestPrompt):  # The tests' tasks are tiny, and are to train it.
+        defaults["min_first_task"] = 0
+    options = {name: value for name, value in (defaults | options).items() if value is not ...}
     clip = issubclass(method, CLIPPrompt)
     if clip:
         names = [*COLOURS, *map(str, range(100))][: options.pop("num_classes")]

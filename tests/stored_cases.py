@@ -69,7 +69,7 @@ def write_backbones(folder):
 
 
 def _on_vit(method, *plugins, **options):
-    return make(method, backbone=stored_vit(), plugins=list(plugins), **options)
+    return make(method, backbone=stored_vit(), plugins=list(plugins), min_first_task=..., **options)
 
 
 def _on_clip(*plugins, **options):

@@ -75,5 +75,15 @@ def _adapted(cls: type) -> type:
         if cls is adapter.__bases__[-1]:
             return adapter
         if issubclass(cls, adapter.__bases__[-1]):  # A subclass's own methods still come first.
-            return type(cls.__name__, (cls, adapter), {"__module__": cls.__module__})
+            members = {"__module__": cls.__module__, "__reduce__": _reduce}
+            return type(cls.__name__, (cls, adapter), members)
     return cls
+
+
+def _reduce(part: Any) -> tuple[Any, ...]:
+    """Pickle can name only the user's own class."""
+    return _new_adapted, (type(part).__bases__[0],), part.__getstate__()
+
+
+def _new_adapted(cls: type) -> Any:
+    return object.__new__(_adapted(cls))

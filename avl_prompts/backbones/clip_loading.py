@@ -11,7 +11,7 @@ from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTrans
 from safetensors import SafetensorError
 from torch import nn
 
-from avl_prompts.backbones.weights import split_file
+from avl_prompts.backbones.weights import in_brief, split_file
 from avl_prompts.config.methods import DEFAULT_CLIP
 
 _VOCABULARY = 49408
@@ -58,7 +58,9 @@ def _download(name: str) -> nn.Module:
             architecture, tag, return_transform=False, **options
         )
     except (RuntimeError, UnpicklingError, SafetensorError) as error:
-        raise ValueError(f"open_clip cannot load the backbone {name!r} ({error})") from error
+        raise ValueError(
+            f"open_clip cannot load the backbone {name!r} ({in_brief(error)})"
+        ) from None
     model.backbone_name = name
     return model
 

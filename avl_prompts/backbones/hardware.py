@@ -3,7 +3,6 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import get_args
 
-import psutil
 import torch
 
 from avl_prompts import distributed
@@ -73,12 +72,6 @@ def as_float64(tensor: torch.Tensor) -> torch.Tensor:
 def as_current(device: torch.device) -> AbstractContextManager[object]:
     """Within it, "cuda" without a number means `device`, as do new streams and CUDA graphs."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
 
 
 def _has_bf16(device: torch.device) -> bool:

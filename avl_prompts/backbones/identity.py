@@ -1,9 +1,12 @@
 """Check that a backbone is the one that a checkpoint was trained on, without storing it."""
 
 import hashlib
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from avl_prompts.backbones.frozen import Frozen
@@ -50,6 +53,17 @@ def check_same_backbone(saved: dict[str, Any], model: Any) -> Any:
             "precision that its weights were stored in"
         )
     return activation
+
+
+def source_fingerprint(backbone: nn.Module, name: str) -> str:
+    """Of all that a backbone's name leaves open: its weights, and a folder's configuration."""
+    digest = xxhash.xxh3_64()
+    for _, weight in sorted(backbone.named_parameters(), key=lambda item: item[0]):
+        digest.update(weight.detach().contiguous().numpy().data)
+    if name.startswith("local-dir:"):
+        for file in sorted(Path(name.removeprefix("local-dir:")).glob("*config.json")):
+            digest.update(json.dumps(json.loads(file.read_bytes()), sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def _fingerprint(model: nn.Module) -> str:

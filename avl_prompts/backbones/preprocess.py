@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.hardware import to_device
 from avl_prompts.checks import check_fractions
+from avl_prompts.config.training import TrainingOptions
 
 Augment = Callable[[Tensor, tuple[int, int]], Tensor]
 """Maps float pixels in [0, 255] and the backbone's (height, width) to pixels in the same range."""
@@ -29,6 +30,7 @@ class Preprocess(nn.Module):
     mean: Tensor
     std: Tensor
     float_scale: Tensor | None
+    interpolation = "bilinear"
 
     def __init__(
         self,
@@ -44,6 +46,17 @@ class Preprocess(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
         self.register_buffer("float_scale", None, persistent=False)
+
+    def follow(self, options: TrainingOptions) -> None:
+        """Take the interpolation, and any mean and deviation in place of the backbone's."""
+        self.interpolation = options.interpolation
+        for own, values in ((self.mean, options.pixel_mean), (self.std, options.pixel_std)):
+            if values is not None:
+                if len(values) not in (1, len(own)):
+                    raise ValueError(
+                        f"{values} needs one number, or one for each of {len(own)} channels"
+                    )
+                own.copy_(255 * torch.tensor(values).view(-1, 1, 1))
 
     def set_float_scale(self, scale: tuple[Sequence[float], Sequence[float]] | None) -> None:
         """A mean and a deviation for pixels in [0, 1]. None is the backbone's."""
@@ -65,7 +78,7 @@ class Preprocess(nn.Module):
         """From floats in [0, 255]."""
         self._check(x)
         mean, std = (self.mean, self.std) if self.float_scale is None else self.float_scale
-        x = self._centre(x) if augment is None else augment(x, self.size)
+        x = self._centre(x, self.interpolation) if augment is None else augment(x, self.size)
         return _resize((x - mean).div_(std), self.size).expand(-1, len(self.mean), -1, -1)
 
     def normalised(self, x: Tensor) -> Tensor:
@@ -75,11 +88,11 @@ class Preprocess(nn.Module):
         mean, std = self.float_scale
         return (x * std + (mean - self.mean)) / self.std
 
-    def _centre(self, x: Tensor) -> Tensor:
-        if self.test_crop == 1:
+    def _centre(self, x: Tensor, mode: str = "bilinear") -> Tensor:
+        if self.test_crop == 1 and mode == "bilinear":
             return x
         height, width = self.size
-        x = _resize(x, (round(height / self.test_crop), round(width / self.test_crop)))
+        x = _resize(x, (round(height / self.test_crop), round(width / self.test_crop)), mode)
         top, left = (x.shape[2] - height) // 2, (x.shape[3] - width) // 2
         return x[:, :, top : top + height, left : left + width]
 
@@ -105,8 +118,10 @@ def preprocess_for(vit: Any, test_crop: float) -> Preprocess:
     return Preprocess(tuple(vit.patch_embed.img_size), mean, std, test_crop)
 
 
-def _resize(x: Tensor, size: tuple[int, int]) -> Tensor:
+def _resize(x: Tensor, size: tuple[int, int], mode: str = "bilinear") -> Tensor:
     if x.shape[2:] == size:
         return x
+    if mode == "bicubic":  # Of pixels. Only with `antialias` does torch use Pillow's kernel.
+        return F.interpolate(x, size, mode=mode, antialias=True).clamp(0, 255)
     shrinks = x.shape[2] > size[0] or x.shape[3] > size[1]
     return F.interpolate(x.float(), size, mode="bilinear", antialias=shrinks)

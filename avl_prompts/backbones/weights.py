@@ -2,15 +2,22 @@
 
 import difflib
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
+import torch
 from timm.layers import QuickGELU
 from timm.models import eva, vision_transformer
 from torch import nn
 
 _SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+# DINO's checkpoints hold the optimizer's rates as NumPy's numbers, under NumPy 1's names.
+_SCALAR: Any = np.float64().__reduce__()[0]
+_NUMPY_SCALARS: Any = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar")]
+_NUMPY_SCALARS += [np.dtype, np.dtypes.Float64DType]
 
 
 def split_file(name: str) -> tuple[str, Path | None]:
@@ -28,7 +35,7 @@ def create_timm_model(name: str) -> nn.Module:
     try:
         model: Any = timm.create_model(architecture, pretrained=file is None, num_classes=0)
     except (RuntimeError, KeyError, ValueError) as error:
-        cause = "its config is not timm's" if isinstance(error, KeyError) else error
+        cause = "its config is not timm's" if isinstance(error, KeyError) else in_brief(error)
         close = _close_names(architecture)
         hint = f" Close names: {', '.join(close)}." if architecture not in close else ""
         raise ValueError(
@@ -52,6 +59,11 @@ def use_activation(vit: Any, activation: type[nn.Module]) -> None:
         block.mlp.act = activation().eval()
 
 
+def in_brief(error: Exception) -> str:
+    """torch lists every key of a state dict that does not fit."""
+    return textwrap.shorten(str(error), 300)
+
+
 def _load_file(model: Any, file: Path) -> None:
     """timm's own loading lets weights be missing when it drops the classifier."""
     try:
@@ -59,11 +71,32 @@ def _load_file(model: Any, file: Path) -> None:
             model.load_pretrained(str(file))
         else:
             family = eva if isinstance(model, eva.Eva) else vision_transformer
-            weights = family.checkpoint_filter_fn(timm.models.load_state_dict(str(file)), model)
+            weights = family.checkpoint_filter_fn(_backbone_weights(file, model), model)
             heads = ("head.", "head_dist.")
             model.load_state_dict({k: v for k, v in weights.items() if not k.startswith(heads)})
     except Exception as error:  # Each format's reader has errors of its own.
-        raise ValueError(f"{file} does not hold weights for this architecture: {error}") from error
+        raise ValueError(
+            f"{file} does not hold weights for this architecture: {in_brief(error)} Name the "
+            "architecture that it was trained with, or save the ViT's own state dict under timm's "
+            "keys."
+        ) from None
+
+
+def _backbone_weights(file: Path, model: Any) -> dict[str, Any]:
+    """Of a training checkpoint, the copy that its authors evaluate."""
+    with torch.serialization.safe_globals(_NUMPY_SCALARS):
+        stored = timm.models.load_state_dict(str(file))
+    weights = timm.models.clean_state_dict(stored.get("teacher", stored))
+    for part in ("backbone.", "base_encoder."):  # DINO's and MoCo's.
+        if own := {k.removeprefix(part): v for k, v in weights.items() if k.startswith(part)}:
+            shape = model.embed_dim, model.blocks[0].attn.num_heads
+            if part == "base_encoder." and shape == (384, 6):  # No weight's shape would show it.
+                raise ValueError(
+                    "MoCo v3's ViT-Small has 12 attention heads, and timm's has 6. Build it with "
+                    "num_heads=12, load its weights and pass that model."
+                )
+            return own
+    return weights
 
 
 def _check_statistics_are_known(architecture: str) -> None:

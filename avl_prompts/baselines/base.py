@@ -26,6 +26,7 @@ class Baseline(Strategy):
         distributed.shard_of(self)
         size, crop = self.options.image_size, self.options.test_crop
         vit = TunedViT(backbone, image_size=size, dtype=dtype, test_crop=crop)
+        vit.preprocess.follow(self.options)
         return TunedModel(vit, classes).to(self.device)
 
     def template_keywords(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The entry point of `avl-prompts`, which turns errors and signals into exit statuses."""
 
+import io
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from typing import Any
 
 from avl_prompts.cli.arguments import parse
 from avl_prompts.experiments.settings import RunSettings
+from avl_prompts.text import as_command
 
 
 class _Terminated(KeyboardInterrupt):
@@ -19,6 +20,8 @@ class _Terminated(KeyboardInterrupt):
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name keeps its bytes, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         with _sigterm_interrupts():
             _dispatch(args)
@@ -46,7 +49,7 @@ def _how_to_resume(args: list[str]) -> str:
     program = ["avl-prompts"]
     if processes := os.environ.get("LOCAL_WORLD_SIZE"):
         program = ["torchrun", "--nproc-per-node", processes, "-m", "avl_prompts"]
-    command = shlex.join([*program, *args, *(() if "--resume" in args else ["--resume"])])
+    command = as_command([*program, *args, *(() if "--resume" in args else ["--resume"])])
     one_machine = processes is None or processes == os.environ["WORLD_SIZE"]
     note = "" if one_machine else ", with torchrun's options for the machines as before"
     return f". To resume{note}:\n{command}"

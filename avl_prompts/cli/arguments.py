@@ -37,7 +37,7 @@ class Run(_Configured):
 
     method: Positional[str] = ""
     seed: int = 0
-    """Seeds the run, and the split of a folder without test images."""
+    """Seeds the run. The test images do not depend on it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -114,7 +114,7 @@ def _rows(command: type, defaults: _Defaults) -> Iterator[tuple[str, Any, str, s
         if defaults and not takers and flag not in _FIRST:
             continue
         if flag in _METHODS_OWN or flag not in declared:
-            default = _by_method(flag, takers, len(defaults)) if defaults else "the method's"
+            default = _by_method(flag, takers, len(defaults)) if defaults else ""
         else:
             default = "" if flag in ("data", "out") else _shown(declared[flag].default)
         if flag in declared:

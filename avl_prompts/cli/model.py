@@ -1,11 +1,12 @@
 """The commands that use a trained model. Each loads its libraries only when it runs."""
 
 import csv
-import io
 import sys
+import warnings
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
@@ -24,7 +25,13 @@ class _OnModel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(_OnModel):
+class _OnTask(_OnModel):
+    task: int | Literal["all"] | None = None
+    """For a task-incremental model, the images' task, counted from 0. all ranks every class."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(_OnTask):
     """Label images with a trained model, and print them with their probabilities as CSV."""
 
     images: Positional[tuple[Path, ...]]
@@ -50,13 +57,15 @@ class Predict(_OnModel):
             print(
                 f"Skipped {len(finder.skipped)} other file(s), such as {example}", file=sys.stderr
             )
-        _print_in_utf8()
-        model = loading.load_model(
-            self.folder,
-            method=self.method,
-            backbone=self.backbone,
-            device=self.device,
-        )
+        options = {name: vars(self)[name] for name in ("task", "method", "backbone", "device")}
+        try:
+            with warnings.catch_warnings(action="error", category=loading.UnknownTaskWarning):
+                model = loading.load_model(self.folder, **options)
+        except loading.UnknownTaskWarning as refusal:
+            raise ValueError(refusal) from None
+        if model.task is not None:
+            names = ", ".join(compress(model.class_names, model.seen.tolist()))
+            print(f"Task {model.task} has the classes {printable(names)}", file=sys.stderr)
         writer, unreadable = csv.writer(sys.stdout, lineterminator="\n"), []
         writer.writerow(["image", "class", "probability"])
         for path, answer in prediction.predict(model, files, self.top_k):
@@ -87,12 +96,11 @@ class Teach(_OnModel):
         from avl_prompts.deploy.teaching import teach
 
         lesson = teach(**vars(self))
-        _print_in_utf8()
         print(f"{lesson}\nSaved the model in {printable(str(self.out))}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(_OnModel):
+class Export(_OnTask):
     """Write a trained model as one file that runs without this library."""
 
     file: Positional[Annotated[Path, arg(metavar="FILE")]]
@@ -104,17 +112,10 @@ class Export(_OnModel):
         from avl_prompts.deploy.exporting import export
 
         shape = ", ".join(map(str, export(**vars(self))["image_shape"]))
-        _print_in_utf8()
         print(
             f"Wrote {printable(str(self.file))}. It takes uint8 images as (batch, {shape}), and "
             "returns logits and probabilities."
         )
-
-
-def _print_in_utf8() -> None:
-    """A name keeps its bytes, whatever the locale."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 COMMANDS: dict[str, Any] = {"predict": Predict, "teach": Teach, "export": Export}

@@ -44,10 +44,12 @@ class Report:
         for protocol in protocols:
             console.print(formats.terminal(protocol))
         from avl_prompts.reports.writing import report_files, write_report
+        from avl_prompts.storage.files import sole_writer
 
         out = (self.out or self.folders[0] / "report").expanduser()
         files = report_files(protocols, self.width)
-        removed = write_report(files, out, self.overwrite)
+        with sole_writer(out, "report.md"):
+            removed = write_report(files, out, self.overwrite)
         console.print(f"Wrote {', '.join(files)} in {out}", soft_wrap=True)
         if removed:
             console.print(f"Removed the earlier report's {', '.join(removed)}", soft_wrap=True)

@@ -10,7 +10,7 @@ from avl_prompts.config.options import option
 from avl_prompts.config.training import Presets, PromptOptions
 
 DEFAULT_CLIP = "ViT-B-16-quickgelu/openai"
-Schedule = Literal["cosine", "constant"]
+Schedule = Literal["cosine", "epoch-cosine", "constant"]
 _IMAGENET_R = {"epochs": 50, "contrast.weight": 1.0, "contrast.previous_weight": 1.0}
 
 
@@ -108,10 +108,13 @@ class SinglePromptOptions(PromptOptions):
     """The factor on the LoRA changes, which slows them relative to the prefix."""
     temperature: float = option(1.0, check=check_positive)
     """The training logits are divided by this."""
-    schedule: Schedule = option("constant", kind="indirect")
+    schedule: Schedule = option("constant")
     """The learning rate's schedule within each task. On an online stream the rate is constant."""
     first_task_only: bool = option(False, notable=True)
     """Freeze the prefix and the low-rank changes after the first task."""
+    min_first_task: int = option(0, check=check_non_negative, absent=0)
+    """If the first task has fewer images than this, or one class, the backbone stays unprompted
+    for the whole run. 0 always prompts it."""
     train_epochs: int = 20
 
     def __post_init__(self) -> None:
@@ -150,6 +153,7 @@ class BestPromptOptions(SinglePromptOptions):
     rank: int = option(0, wide_default=16)
     rank_scale: float = 0.003
     temperature: float = 2.0
+    min_first_task: int = option(64, first_default=0)
     lr: float = option(0.02, wide_default=0.005)
     train_epochs: int = 5
     min_crop_area: float = 0.6
@@ -165,12 +169,14 @@ class CLIPOptions(PromptOptions):
     PRESETS: ClassVar[Presets] = {
         "always": {"projection.threshold": 0.9},
         "paper": {"backbone": DEFAULT_CLIP, "clip.preset": "paper"},
+        "authors": {"pixel_mean": (0.507, 0.487, 0.441), "pixel_std": (0.267, 0.256, 0.276)},
         "small": {"backbone": "ViT-B-32-quickgelu/openai"},
     }
     PAPER: ClassVar[Mapping[str, Any]] = MappingProxyType(
         {
             "context": 16,
             "image_prompt_start": "uniform",
+            "schedule": "epoch-cosine",
             "lr": 0.01,
             "first_task_lr": 0.001,
             "image_lr_scale": 1.0,
@@ -183,7 +189,7 @@ class CLIPOptions(PromptOptions):
 
     preset: Literal["default", "paper"] = option("default", kind="indirect")
     """The source of the defaults. "paper" selects those of the paper on Prompt Gradient Projection:
-    random prompts, and its learning rates, weight decay and crops."""
+    random prompts, and its learning rates, schedule, weight decay and crops."""
     context: int | str = "a photo of a"
     """The phrase that the text context starts from, or a number of random tokens."""
     context_per: Literal["class", "task"] = "class"
@@ -192,14 +198,15 @@ class CLIPOptions(PromptOptions):
     """The number of tokens in the image prompt. 0 leaves the image tower unprompted."""
     image_prompt_start: Literal["blank", "uniform"] = "blank"
     """Start the image prompt from grey patches, which hardly change an image's features, or from
-    random values in [-1, 1]."""
+    random values within one over the square root of the width."""
     image_lr_scale: float = option(200.0, check=check_positive)
     """The image prompt's learning rate, as a multiple of the context's. Patch tokens are much
     larger than word tokens, so at the same rate the image prompt hardly moves."""
     first_task_lr: float | None = option(None, kind="indirect", check=check_positive)
     """The first task's learning rate, if it differs."""
-    schedule: Schedule = option("cosine", kind="indirect")
-    """The learning rate's schedule within each task."""
+    schedule: Schedule = option("cosine")
+    """The learning rate's schedule within each task. "cosine" falls at every step, and
+    "epoch-cosine" once per epoch."""
     weight_decay: float | None = option(None, kind="training", check=check_non_negative)
     """The weight decay. If it is not given, the optimizer's own applies, which for SGD is 0."""
     first_task_weight_decay: float | None = option(None, kind="training", check=check_non_negative)
@@ -218,12 +225,15 @@ class CLIPOptions(PromptOptions):
 
     @classmethod
     def inherited(cls, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-        """In release 0.1.0, `PAPER` had no weight decay and left clipping on."""
+        """`PAPER` had a cosine by step, and in release 0.1.0 clipping and no weight decay."""
         now, decays = cls.of(given).values(), ("weight_decay", "first_task_weight_decay")
-        if not all(now[name] == cls.PAPER[name] and saved.get(name, 0) is None for name in decays):
-            return super().inherited(given, saved)
-        clipping = now["max_grad_norm"] or saved.get("max_grad_norm")
-        return super().inherited(given, saved) | dict.fromkeys(decays) | {"max_grad_norm": clipping}
+        kept = super().inherited(given, saved)
+        if now["schedule"] == cls.PAPER["schedule"] and saved.get("schedule") == "cosine":
+            kept["schedule"] = "cosine"
+        if all(now[name] == cls.PAPER[name] and saved.get(name, 0) is None for name in decays):
+            clipping = now["max_grad_norm"] or saved.get("max_grad_norm")
+            kept |= dict.fromkeys(decays) | {"max_grad_norm": clipping}
+        return kept
 
 
 @dataclass(frozen=True, kw_only=True)

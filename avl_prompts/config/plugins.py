@@ -81,7 +81,3 @@ class DriftLimitOptions(Options):
 class ScheduleOptions(Options):
     first_scale: float = 1.0
     """The factor on the first task's learning rates."""
-    cosine: bool = True
-    """Lower the rates towards 0 along a cosine, over the steps of each task."""
-    by_epoch: bool = False
-    """Lower them once per epoch instead, along a quarter of a cosine, as CODA-Prompt does."""

@@ -35,7 +35,7 @@ class Method:
     plugins: tuple[str, ...] = ()
     """Those that the name adds to the strategy."""
     sha256: str | None = None
-    """Of a user's file when its class was first met, since later edits are not what runs."""
+    """Of a user's code when its class was first met, since later edits are not what runs."""
 
     @property
     def is_ours(self) -> bool:
@@ -195,15 +195,29 @@ def _of_class(strategy: Any) -> Method:
     return Method(strategy.__name__, options, strategy, model, sha256=_digest_of(strategy))
 
 
-def _file_of(strategy: type) -> Path | None:
-    file = getattr(inspect.getmodule(strategy), "__file__", "")
+def _file_of(code: Any) -> Path | None:
+    file = getattr(inspect.getmodule(code), "__file__", "")
     return Path(file) if file and Path(file).is_file() else None
 
 
 @cache
 def _digest_of(strategy: type) -> str | None:
-    file = _file_of(strategy)
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file else None
+    """Of its file, and of those in its package or its folder from which that imports code."""
+    if (first := _file_of(strategy)) is None:
+        return None
+    files, package = {inspect.getmodule(strategy): first}, strategy.__module__.partition(".")[0]
+    pending = [*files]
+    libraries = {Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1]}
+    while pending:
+        for value in [*vars(pending.pop()).values()]:
+            module = inspect.getmodule(value)
+            if module is None or module in files or (file := _file_of(module)) is None:
+                continue
+            is_beside = first.parent in file.parents and not libraries & {*file.parents}
+            if is_beside or module.__name__.partition(".")[0] == package:
+                files[module] = file
+                pending.append(module)
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files.values())).hexdigest()
 
 
 def _import_module(name: str) -> Any:

@@ -7,11 +7,19 @@ from typing import ClassVar, Literal
 from avl_prompts.checks import check_counts, check_fractions, check_non_negative, check_positive
 from avl_prompts.config.methods import Schedule
 from avl_prompts.config.options import option
-from avl_prompts.config.training import Presets, PromptOptions
+from avl_prompts.config.training import DEFAULT_BACKBONE, Presets, PromptOptions
 
-# Two epochs in batches of 128, of which the second has almost no rate, would be a few steps.
+# Two epochs in batches of 128 would be a few steps.
 # The authors' rates are too low for so short a schedule, so these were chosen on validation images.
 _SHORT = {"batch_size": 24, "prompts.schedule": "cosine"}
+# How the authors read CIFAR-100: their weights, pixels in [0, 1], and whole test images.
+_AUTHORS = {"backbone": DEFAULT_BACKBONE, "pixel_mean": (0,), "pixel_std": (1,), "test_crop": 1.0}
+_CROPPED = {"test_crop": 0.875}
+_RANPACS_AUTHORS: Presets = {
+    "authors": _AUTHORS | {"interpolation": "bicubic"},
+    "authors imagenet-r": _CROPPED,
+    "authors cub200": _CROPPED,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +27,7 @@ class SimpleCILOptions(PromptOptions):
     NEEDS_BOUNDARIES = "SimpleCIL"
     TAKES_STEPS = False
     USELESS_PLUGINS = ("projection", "contrast")
+    PRESETS: ClassVar[Presets] = _RANPACS_AUTHORS  # Its published figure is theirs.
 
     train_epochs: int = 1
 
@@ -31,7 +40,8 @@ class RanPACOptions(PromptOptions):
     PLUGINS: ClassVar[Mapping[str, str]] = {"statistics": "class_statistics"}
     PRESETS: ClassVar[Presets] = {
         "always": {"statistics.size": 10_000},
-        "small": {"statistics.size": 2000, "batch_size": 24, "lr": 0.3},
+        "small": _SHORT | {"statistics.size": 2000, "lr": 0.3},
+        **_RANPACS_AUTHORS,
     }
 
     adapter_width: int = option(64, check=check_counts)
@@ -40,8 +50,9 @@ class RanPACOptions(PromptOptions):
     """The factor on each adapter's output."""
     dropout: float = option(0.1, check=check_non_negative)
     """The dropout rate in each adapter's bottleneck."""
-    schedule: Schedule = option("cosine", kind="indirect")
-    """The learning rate's schedule within the first task."""
+    schedule: Schedule = option("epoch-cosine", first_default="cosine")
+    """The learning rate's schedule within the first task. "cosine" falls at every step, and the
+    authors' "epoch-cosine" once per epoch."""
     class_statistics: bool = option(True, kind="indirect", flag=None)
     """It cannot be turned off, because later tasks are learned by the class statistics alone."""
     lr: float = 0.01
@@ -63,9 +74,9 @@ class _PlannedOptions(PromptOptions):
 
     num_tasks: int = option(10, flag="tasks", check=check_counts)
     """The number of tasks to plan for. Any further task is learned as the last planned one is."""
-    schedule: Literal["epochs", "cosine", "constant"] = option("epochs", kind="indirect")
+    schedule: Literal["epochs", Schedule] = "epochs"
     """The learning rate's schedule within each task. "epochs" is the authors' quarter of a cosine,
-    which changes once per epoch and makes the last epoch's rate almost 0."""
+    which changes once per epoch from the third on."""
     train_mb_size: int = 128
     train_epochs: int = 20
     max_grad_norm: float | None = None
@@ -74,7 +85,12 @@ class _PlannedOptions(PromptOptions):
 @dataclass(frozen=True, kw_only=True)
 class CODAOptions(_PlannedOptions):
     NEEDS_BOUNDARIES = "CODA-Prompt"
-    PRESETS: ClassVar[Presets] = {"imagenet-r": {"epochs": 50}, "small": _SHORT | {"lr": 0.003}}
+    PRESETS: ClassVar[Presets] = {
+        "imagenet-r": {"epochs": 50},
+        "small": _SHORT | {"lr": 0.003},
+        "authors": _AUTHORS | {"backbone": f"{DEFAULT_BACKBONE}_ft_in1k", "min_crop_area": 0.08},
+        "authors imagenet-r": _CROPPED,
+    }
 
     pool_size: int = option(100, check=check_counts)
     """The number of components in each layer, which the tasks share equally."""
@@ -99,6 +115,9 @@ class InfLoRAOptions(_PlannedOptions):
     PRESETS: ClassVar[Presets] = {
         "imagenet-r": {"epochs": 50, "prompts.threshold": 0.98},
         "small": _SHORT | {"lr": 0.0015},
+        "authors": _AUTHORS | {"min_crop_area": 0.08},
+        "authors imagenet-r": _CROPPED,
+        "authors cub200": _CROPPED | {"min_crop_area": 0.05, "interpolation": "bicubic"},
     }
 
     rank: int = option(10, check=check_counts)

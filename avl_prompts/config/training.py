@@ -1,6 +1,7 @@
 """The options that every strategy has, and those that every prompt method has."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +10,7 @@ from avl_prompts.config.options import Options, option
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Interpolation = Literal["bilinear", "bicubic"]
 Presets = Mapping[str, Mapping[str, Any]]
 
 
@@ -24,7 +26,8 @@ class TrainingOptions(Options):
     """The plugins that the strategy adds by itself, each with the option that turns it on or
     off."""
     PRESETS: ClassVar[Presets] = {}
-    """The flags that each preset or dataset sets for this method, by its name."""
+    """The flags that each preset or named dataset sets for this method, by its name. "authors"
+    and "authors DATASET" say how the method's authors read images, for the paper presets."""
     NEEDS_BOUNDARIES: ClassVar[str | None] = None
     TAKES_CLASS_NAMES: ClassVar[bool] = False
     """Whether the strategy is built from `class_names`, in place of `num_classes`."""
@@ -56,6 +59,13 @@ class TrainingOptions(Options):
     """Flip training images at random, unless `augment` is given."""
     test_crop: float = option(1.0, kind="training", flag="test_crop", check=check_fractions)
     """The central fraction of each side that unaugmented images keep."""
+    interpolation: Interpolation = option("bilinear", kind="training", flag="interpolation")
+    """How unaugmented images are resized."""
+    pixel_mean: tuple[float, ...] | None = option(None, flag="pixel_mean")
+    """What is subtracted from pixels in [0, 1], in all channels or in each. None means the
+    backbone's own mean."""
+    pixel_std: tuple[float, ...] | None = option(None, flag="pixel_std")
+    """What they are then divided by. None means the backbone's own deviation."""
     keep_patches: float = option(
         1.0, kind="training", flag="keep_patches", check=check_fractions, notable=True
     )
@@ -71,6 +81,15 @@ class TrainingOptions(Options):
     """The size of an evaluation minibatch."""
     device: Any = option("auto", kind="incidental", flag="device")
     """A device or its name. "auto" is CUDA if it is available, and otherwise the CPU."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("pixel_mean", -math.inf), ("pixel_std", 0)):
+            if (given := getattr(self, name)) is not None:
+                values = tuple(given) if isinstance(given, Sequence) else (given,)
+                if not values or not all(least < value <= 1 for value in values):
+                    raise ValueError(f"{name} must be numbers for pixels in [0, 1], got {given!r}")
+                self._set(**{name: tuple(map(float, values))})
 
     @classmethod
     def flags(cls) -> dict[str, str]:

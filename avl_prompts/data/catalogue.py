@@ -1,5 +1,6 @@
 """The datasets that have a name. Imports no torch, so that a wrong one is refused at once."""
 
+from os import PathLike
 from pathlib import Path
 
 NAMES = ("digits", "cifar100", "imagenet-r", "tiny-imagenet", "cub200")
@@ -16,7 +17,17 @@ CACHE_MB = 8192
 """The default limit of the cache of decoded images."""
 
 
+def not_images(data: object) -> str:
+    """What to do with an object such as a Hugging Face dataset."""
+    return (
+        f"For a {type(data).__name__}, save its images in one folder for each class, or build an "
+        "Avalanche benchmark from it, as docs/guides/own-images.md shows."
+    )
+
+
 def check_source(source: str | Path, test_list: str | Path | None) -> None:
+    if not isinstance(source, str | PathLike):
+        raise TypeError(f"The data must be a dataset's name or a folder. {not_images(source)}")
     if source not in NAMES and not Path(source).expanduser().is_dir():
         raise ValueError(f"The data {str(source)!r} is not a folder, or one of {', '.join(NAMES)}")
     if test_list is not None and source != "imagenet-r":

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pi_heif
 import xxhash
 from PIL import Image, ImageCms, ImageOps, JpegImagePlugin
 from torch import Tensor
@@ -23,11 +22,11 @@ MAX_JPEG_PIXELS = 400_000_000
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 _JPEG_SIDE = 2048  # A JPEG is decoded at the smallest of its reduced sizes that keeps so much.
 
-pi_heif.register_heif_opener()
 Image.init()
 # Pillow only recognises the first five, and hands EPS to another program.
 _FORMATS = [f for f in Image.ID if f not in ("BUFR", "GRIB", "HDF5", "MPEG", "WMF", "EPS")]
 EXTENSIONS = {e for e, f in Image.registered_extensions().items() if f in (*_FORMATS, "MPO")}
+EXTENSIONS |= {".heic", ".heics", ".heif", ".heifs", ".hif"}
 
 
 class Facts(NamedTuple):
@@ -103,13 +102,27 @@ def _open(path: Path) -> Any:
     try:  # `Image.open` has one global limit, which is below a phone's photographs.
         file, limit = JpegImagePlugin.JpegImageFile(path), MAX_JPEG_PIXELS
     except SyntaxError:
-        file, limit = Image.open(path, formats=_FORMATS), MAX_PIXELS  # type: ignore[assignment]
+        file, limit = _open_other(path), MAX_PIXELS
     if file.width * file.height > limit:
         file.close()
         raise Image.DecompressionBombError
     if file.format == "JPEG":
         file.draft(None, (_JPEG_SIDE, _JPEG_SIDE))
     return file
+
+
+def _open_other(path: Path) -> Any:
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        with path.open("rb") as file:
+            if file.read(8)[4:] != b"ftyp":  # How HEIC begins, whatever the file's name.
+                raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise ValueError("HEIC needs one more package: pip install pillow-heif") from None
+    return HeifImageFile(path)
 
 
 def _low_byte_tiles(file: Any) -> list[Any]:

@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 
-from filelock import FileLock
 from torchvision.datasets.utils import check_md5, download_url, extract_archive
+
+from avl_prompts.storage.files import sole_writer
 
 
 @dataclass(frozen=True)
 class Archive:
-    """The file at `url` unpacks to the single folder `folder`."""
+    """The file at `url` unpacks to the single folder `folder`, which has so many `classes`."""
 
     title: str
     url: str
     md5: str
     folder: str
+    classes: int = 200
 
     def fetch(self, root: Path) -> Path:
         """The unpacked folder in `root`. An existing one, or else an existing archive, is used.
@@ -25,8 +27,7 @@ class Archive:
         """
         target = root if root.name == self.folder and _has_files(root) else root / self.folder
         if not target.is_dir():
-            root.mkdir(parents=True, exist_ok=True)
-            with FileLock(root / f".{self.folder}.lock"):  # Other runs wait for this download.
+            with sole_writer(root, self.folder, wait=True):
                 if not target.is_dir():
                     self._unpack(root, target)
         return target

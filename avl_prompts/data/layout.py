@@ -1,7 +1,7 @@
 """Tell which of a user's folders are domains, which are splits, and which are classes."""
 
-import re
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,13 +22,21 @@ class Layout(NamedTuple):
 
 def find_layout(root: Path, finder: FileFinder) -> Layout:
     folders = finder.folders(root)
-    tests = [path for word in _TEST for path in folders if _is_named(path, word, finder)]
-    trains = [path for word in _TRAIN for path in folders if _is_named(path, word, finder)]
-    trains = [path for path in trains if _has_classes(path, finder)]
+    tests, trains = (_named(folders, words) for words in (_TEST, _TRAIN))
+    flat = [path for path in trains if not _has_classes(_unwrapped(path, finder), finder)]
+    trains = [path for path in trains if path not in flat]
     others = [path for path in folders if path not in (*trains, *tests) and finder.images(path)]
+    for path in flat if tests and not trains else ():
+        # Among other classes, "train" and "train station" may be classes too.
+        if others == [path] or not (path.name.lower() in _TRAIN or " " in path.name):
+            raise ValueError(
+                f"{path} holds training images without class folders, so they have no labels. "
+                "Sort the images of each split into one folder for each class."
+            )
     # "train" beside classes, without a test folder, is a class itself, as it is in CIFAR-100.
     if not trains or (not tests and others and _has_own_images(trains[0], finder)):
-        return _without_splits(root, tests, finder)
+        return _without_splits(root, [p for p in tests if p.name.lower() in _TEST], finder)
+    tests, trains = ([_unwrapped(path, finder) for path in own] for own in (tests, trains))
     if not tests and others:
         raise ValueError(
             f"Cannot tell whether {trains[0]} is one class beside {others[0].name}, or holds the "
@@ -58,7 +66,7 @@ def find_domains(root: Path, finder: FileFinder, chosen: Sequence[str]) -> dict[
     if not len(set(names)) == len(names) > 1:
         raise ValueError(f"There must be two or more domains, each named once. Got {names}.")
     for path in map(found.__getitem__, names):
-        is_split = any(_is_named(path, word, finder) for word in (*_TRAIN, *_TEST))
+        is_split = path in _named([*found.values()], (*_TRAIN, *_TEST))
         if is_split or not finder.folders(path):
             raise ValueError(
                 f"{path} {'is a split' if is_split else 'has no class folders'}, so it is not a "
@@ -76,7 +84,7 @@ def find_domains(root: Path, finder: FileFinder, chosen: Sequence[str]) -> dict[
 
 def _without_splits(root: Path, tests: list[Path], finder: FileFinder) -> Layout:
     for path in tests:
-        if _has_classes(path, finder):
+        if _has_classes(_unwrapped(path, finder), finder):
             raise ValueError(f"{path} holds test classes, but {root} has no train folder")
     classes = _classes(root, finder, leaving=tuple(tests))
     notes = [_unlabelled(path) for path in tests]
@@ -105,15 +113,22 @@ def _classes(
     return finder.classes(parent, leaving)
 
 
-def _is_named(path: Path, word: str, finder: FileFinder) -> bool:
-    """Such as `Testing`, or `seg_test` if it holds classes: `test tube` may be a class."""
-    name = path.name.lower()
-    if name == word:
-        return True
-    if word not in re.split(r"[\W_]+", name) or not _has_classes(path, finder):
-        return False
-    twins = {name.replace(word, other) for other in (_TEST if word in _TRAIN else _TRAIN)}
-    return any(sibling.name.lower() in twins for sibling in finder.folders(path.parent))
+def _named(folders: list[Path], words: Sequence[str]) -> list[Path]:
+    """Those such as `Testing`, or `seg_test` beside `seg_train`, in the order of `words`."""
+    names, found = {path.name.lower() for path in folders}, []
+    for word, path in product(words, folders):
+        name = path.name.lower()
+        twins = {name.replace(word, other) for other in (_TEST if word in _TRAIN else _TRAIN)}
+        if path not in found and (name == word or names & twins - {name}):
+            found.append(path)
+    return found
+
+
+def _unwrapped(split: Path, finder: FileFinder) -> Path:
+    """Unpacking an archive into a folder often leaves its classes one level further down."""
+    inner = finder.folders(split)
+    is_wrapped = len(inner) == 1 and _has_classes(inner[0], finder)
+    return inner[0] if is_wrapped and not _has_own_images(split, finder) else split
 
 
 def _has_classes(folder: Path, finder: FileFinder) -> bool:

@@ -1,15 +1,18 @@
 """Minibatches that are the same for any number of loader workers and of processes."""
 
+import random
 from collections.abc import Iterator
 from copy import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, get_worker_info
 
 from avl_prompts import distributed
 from avl_prompts.data.gathering import Selection, as_selection
 from avl_prompts.distributed import Shard
+from avl_prompts.snapshot import Snapshot
 
 _WORTH_WORKERS = 1024  # Images. Starting and ending processes would outweigh loading fewer.
 
@@ -110,12 +113,14 @@ class _Seeded(Dataset):
         return len(self.dataset)
 
     def __getitems__(self, keys: list[tuple[int, int]]) -> list[Any]:
-        state = torch.get_rng_state()
+        generators = Snapshot([], torch.device("cpu"))
         try:
             return [self._item(*key) for key in keys]
         finally:
-            torch.set_rng_state(state)
+            generators.restore()
 
     def _item(self, seed: int, index: int) -> Any:
         torch.default_generator.manual_seed(seed + index)
+        random.seed(seed + index)
+        np.random.seed(random.getrandbits(32))  # With one seed, it would draw what torch does.
         return self.dataset[index]

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Mapping
+from importlib.resources import files as package_files
 from pathlib import Path
 
 import torch
@@ -13,9 +14,11 @@ from avl_prompts.data.decoding import read_file
 from avl_prompts.data.download import Archive
 from avl_prompts.data.files import FileFinder
 from avl_prompts.data.images import ImageData, Images, held_out
+from avl_prompts.data.layout import find_layout
+from avl_prompts.text import read_text
 
 ARCHIVES = {
-    "cifar100": Archive("CIFAR-100", CIFAR100.url, CIFAR100.tgz_md5, CIFAR100.base_folder),
+    "cifar100": Archive("CIFAR-100", CIFAR100.url, CIFAR100.tgz_md5, CIFAR100.base_folder, 100),
     "imagenet-r": Archive(
         "ImageNet-R",
         "https://people.eecs.berkeley.edu/~hendrycks/imagenet-r.tar",
@@ -56,16 +59,25 @@ def cifar100(folder: Path) -> ImageData:
 
 
 def imagenet_r(folder: Path, test_list: Path | None) -> ImageData:
-    """Without a list, each class's test images are those whose names hash lowest."""
-    files = FileFinder().classes(folder)
-    if test_list is None:
+    """Without a list or a test folder, a class's test images are those whose names hash lowest."""
+    layout = find_layout(folder, FileFinder())
+    own = package_files("timm.data").joinpath("_info/imagenet_r_synsets.txt").read_text("ascii")
+    if strangers := sorted(layout.train.keys() - own.split()):
+        raise ValueError(
+            f"{layout.root} holds the folder {strangers[0]}, which is no class of ImageNet-R. "
+            "Those have WordNet ids as their names, such as n01443537."
+        )
+    files = {c: paths + (layout.test or {}).get(c, []) for c, paths in layout.train.items()}
+    if test_list is not None:
+        tested = _listed(test_list, files)
+    elif layout.test is not None:
+        tested = {path for paths in layout.test.values() for path in paths}
+    else:
         tested = {
             path
             for paths in files.values()
             for path in sorted(paths, key=_name_hash)[: held_out(len(paths))]
         }
-    else:
-        tested = _listed(test_list, files)
     info = ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
     assert isinstance(info, dict)
     readme = folder / "README.txt"  # The archive's own names. Many copies have lost the file.
@@ -94,7 +106,7 @@ def cub200(folder: Path) -> ImageData:
     if trains.keys() != paths.keys():
         raise ValueError(f"images.txt and train_test_split.txt in {folder} list different images")
     files: dict[str, list[Path]] = {}
-    for path in sorted(paths.values()):
+    for path in sorted(paths.values(), key=lambda path: path.parts):
         files.setdefault(path.parent.name, []).append(path)
     names = [_first_name(name.partition(".")[2]) for name in files]
     return _split(files, {paths[key] for key in paths if trains[key] != "1"}, names)
@@ -135,7 +147,7 @@ def _pairs(path: Path) -> list[tuple[str, str]]:
 
 
 def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+    return [line.strip() for line in read_text(path).splitlines()]
 
 
 def _first_name(synonyms: str) -> str:

@@ -128,6 +128,8 @@ class ImageReader:
         if self.model_scale is None:
             self._set_model_scale(scale)
         is_prepared = scale.matches(self.prepared) and self.preprocess.float_scale is None
+        # Pixels are augmented as such, even for a model that takes them as they are.
+        is_prepared &= scale is self.prepared or not scale.matches(floats.PIXELS)
         return None if is_prepared or not sample else scale, not is_sure
 
     def _set_model_scale(self, scale: Scale | None) -> None:

@@ -85,7 +85,7 @@ def load_images(
         return _digits().first_per_class(train_per_class, test_per_class)
     avalanches = {"tiny-imagenet": "tinyimagenet", "cub200": "CUB_200_2011"}.get(source, source)
     root = Path(download_dir or default_dataset_location(avalanches)).expanduser()
-    folder = papers.ARCHIVES[source].fetch(root)
+    folder = (archive := papers.ARCHIVES[source]).fetch(root)
     if source == "cifar100":
         return papers.cifar100(folder).first_per_class(train_per_class, test_per_class)
     if source == "imagenet-r":
@@ -95,6 +95,11 @@ def load_images(
         data = papers.cub200(folder)
     else:
         data, max_side = papers.tiny_imagenet(folder), min(max_side, papers.TINY_SIDE)
+    if len(data.class_names) != archive.classes:
+        raise ValueError(
+            f"{folder} has {len(data.class_names)} classes, and {archive.title} has "
+            f"{archive.classes}. Move it away to get a whole copy, or name it as a plain folder."
+        )
     data = data.first_per_class(train_per_class, test_per_class)
     cache = PixelCache([*data.train.items, *data.test.items], max_side, cache_mb)
     return replace(data, train=replace(data.train, read=cache), test=replace(data.test, read=cache))

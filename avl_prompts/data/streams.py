@@ -6,6 +6,7 @@ from typing import Any
 from avalanche.benchmarks import dataset_benchmark, nc_benchmark
 
 from avl_prompts.checks import check_counts
+from avl_prompts.data.catalogue import not_images
 from avl_prompts.data.images import ImageData
 from avl_prompts.data.order import ClassOrder, shuffled
 
@@ -41,7 +42,7 @@ def split_benchmark(
     Returns:
         A benchmark with a `train_stream` and a `test_stream`.
     """
-    check_counts(shots=shots)
+    _check(data, shots)
     order = shuffled(sorted(set(data.train.targets)), class_order_seed, class_order)
     sizes, train = task_sizes(len(order), tasks, first_task_classes), data.train
     if shots is not None:
@@ -71,7 +72,7 @@ def domain_benchmark(
     Returns:
         A benchmark with a `train_stream`, a `test_stream`, and `domain_names` in their order.
     """
-    check_counts(shots=shots)
+    _check(data, shots)
     if not data.domain_names:
         raise ValueError("These images have no domains. Use load_images(folder, domains=True).")
     names = shuffled(data.domain_names, class_order_seed, class_order)
@@ -83,6 +84,12 @@ def domain_benchmark(
     benchmark = dataset_benchmark(train, test, train_transform=transform, eval_transform=transform)
     benchmark.domain_names = names
     return benchmark
+
+
+def _check(data: Any, shots: int | None) -> None:
+    if not isinstance(data, ImageData):
+        raise TypeError(f"The data must come from load_images. {not_images(data)}")
+    check_counts(shots=shots)
 
 
 def task_sizes(classes: int, tasks: int, first_task_classes: int | None = None) -> list[int]:

@@ -30,15 +30,19 @@ class Classifier(nn.Module):
     array of uint8 or of floats in [0, 1], with its channels first or last. An image whose shape did
     not occur in training is first cropped and resized to the largest shape that did.
 
-    The logits of classes that were never trained on are -inf. The logits of a solved head only rank
-    the classes, so use `probabilities` instead of their softmax.
+    The logits of classes that were never trained on, or belong to another task, are -inf. Those of
+    a solved head only rank the classes, so use `probabilities` instead of their softmax.
 
     Attributes:
         class_names (list[str]): The name of each label.
         model (PromptModel): The method's own model.
+        task (int | None): The task whose classes alone it ranks, if it was loaded for one.
     """
 
     seen: Tensor
+    task: int | None = None
+    experience: int | None = None
+    """The index of the experience that taught `task`."""
 
     def __init__(
         self,
@@ -81,7 +85,13 @@ class Classifier(nn.Module):
 
     def features(self, images: Any) -> Tensor:
         """The pooled features that the head reads, as (images, width)."""
-        return self.model.features(self.preprocess(images))
+        x = self.preprocess(images)
+        return self.model.features(x, *self.experiences(x))
+
+    def experiences(self, x: Tensor) -> list[Tensor]:
+        """What the model's `features` takes after the batch `x`."""
+        known = self.experience
+        return [] if known is None else [x.new_full(x.shape[:1], known, dtype=torch.long)]
 
     def preprocess(self, images: Any) -> Tensor:
         """The normalised batch that `self.model` reads."""

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from avl_prompts.deploy.classifier import Classifier
-from avl_prompts.deploy.loading import load_model
+from avl_prompts.deploy.loading import Task, load_model
 from avl_prompts.deploy.tracing import sample_images, trace
-from avl_prompts.storage.files import write_atomically
+from avl_prompts.storage.files import sole_writer, write_atomically
 
 _ONNX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
 _TOLERANCE = 2e-3  # Of the largest output.
@@ -29,6 +29,7 @@ def export(
     folder: str | Path,
     file: str | Path,
     *,
+    task: Task = None,
     overwrite: bool = False,
     method: str | type | None = None,
     backbone: str | nn.Module | None = None,
@@ -41,27 +42,29 @@ def export(
     Args:
         folder: A checkpoint's folder, or a run's.
         file: The file to write. Its suffix selects the format.
+        task: As for `load_model`.
         overwrite: Replace the file if it exists.
         method: As for `load_model`.
         backbone: As for `load_model`.
 
     Returns:
-        The metadata that the file holds as JSON: `class_names`, and `image_shape` as channels,
-        height and width.
+        The metadata that the file holds as JSON: `class_names`, `image_shape` as channels, height
+        and width, and `task`, which is None if the file ranks all classes.
     """
     file = Path(file).expanduser()
-    _check_target(file, overwrite)
-    classifier = load_model(folder, method=method, backbone=backbone, precision="fp32")
-    facts = {
-        "class_names": list(map(str, classifier.class_names)),
-        "image_shape": list(sample_images(classifier, 1).shape[1:]),
-    }
-    convert = _as_onnx if file.suffix.lower() == ".onnx" else _as_pt2
-    with _without_torchs_notices():
-        content, run = convert(trace(classifier), {k: json.dumps(v) for k, v in facts.items()})
-    _check_outputs(run, classifier)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, content)
+    with sole_writer(file.parent, file.name):
+        _check_target(file, overwrite)
+        model = load_model(folder, task=task, method=method, backbone=backbone, precision="fp32")
+        facts = {
+            "class_names": list(map(str, model.class_names)),
+            "image_shape": list(sample_images(model, 1).shape[1:]),
+            "task": model.task,
+        }
+        convert = _as_onnx if file.suffix.lower() == ".onnx" else _as_pt2
+        with _without_torchs_notices():
+            content, run = convert(trace(model), {k: json.dumps(v) for k, v in facts.items()})
+        _check_outputs(run, model)
+        write_atomically(file, content)
     return facts
 
 
@@ -72,7 +75,8 @@ def _check_target(file: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     if file.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript"))):
         raise ValueError(
-            "ONNX needs two more packages: pip install onnx onnxscript. A .pt2 file needs neither."
+            "ONNX needs two more packages: pip install onnx 'onnxscript>=0.7.1'. A .pt2 file "
+            "needs neither."
         )
 
 

@@ -2,7 +2,8 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from textwrap import shorten
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -16,12 +17,20 @@ from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics
 from avl_prompts.models.prompt_model import PromptModel, built
-from avl_prompts.storage.checkpoint import read_checkpoint
+from avl_prompts.storage.checkpoint import read_trained
+from avl_prompts.text import printable
+
+Task = int | Literal["all"] | None
+
+
+class UnknownTaskWarning(UserWarning):
+    pass
 
 
 def load_model(
     folder: str | Path,
     *,
+    task: Task = None,
     method: str | type | None = None,
     backbone: str | nn.Module | None = None,
     device: str | torch.device = "cpu",
@@ -30,7 +39,9 @@ def load_model(
     """Load a trained model for inference, without importing Avalanche.
 
     Args:
-        folder: A checkpoint's folder, or a run's.
+        folder: A checkpoint's folder, or a finished run's.
+        task: For a task-incremental model, the task label of the images, from 0. Only that task's
+            classes then compete, as in its evaluation. With "all" every class does.
         method: The strategy's class, or "FILE.py:CLASS", if the method is your own and is not
             installed. A checkpoint never causes a file to be imported.
         backbone: By default the one that the checkpoint names. Pass it if it had no name, or if its
@@ -41,8 +52,21 @@ def load_model(
     Returns:
         The model, in evaluation mode.
     """
-    state = read_checkpoint(folder)
+    state = read_trained(folder)
+    tasks = _tasks_in(state)
+    if task is None and tasks:
+        warnings.warn(
+            "This model is task-incremental. Without the task of its images it ranks all classes, "
+            f"and is less accurate than in its evaluation. {_choices(state)}",
+            UnknownTaskWarning,
+            stacklevel=2,
+        )
+    if task not in (None, "all", *tasks):
+        raise ValueError(f"The model has no task {task!r}. {_choices(state)}")
     classifier = classifier_of(state, method, backbone, device, precision)
+    if task in tasks:
+        classifier.task, (classifier.experience, labels) = int(task or 0), tasks[task]
+        classifier.seen.fill_(False)[sorted(labels)] = True
     head = classifier.model.head
     if isinstance(head, SolvedHead) and not (statistics := head.statistics).is_empty:
         saved = state["solved"]  # Solving takes seconds, so it is kept if an evaluation did it.
@@ -79,6 +103,27 @@ def class_names_in(state: dict[str, Any]) -> list[str]:
     """A label without a name is its own."""
     named = {i: name for i, name in enumerate(state["class_names"] or ()) if name is not None}
     return [named.get(label, str(label)) for label in range(state["num_classes"])]
+
+
+def _tasks_in(state: dict[str, Any]) -> dict[Any, tuple[int, set[int]]]:
+    """By task label: the latest experience that taught it, and its classes."""
+    tasks: dict[Any, tuple[int, set[int]]] = {}
+    if state["settings"]["options"]["scenario"] == "task":
+        for experience, pairs in enumerate(state["classes"]["history"]):
+            for label, task in pairs:
+                tasks[task] = experience, {label, *tasks.get(task, (0, ()))[1]}
+    return tasks
+
+
+def _choices(state: dict[str, Any]) -> str:
+    if not (tasks := _tasks_in(state)):
+        return "It was not trained with task labels, so leave the task out."
+    names = class_names_in(state)
+    lines = [
+        printable(f"{task}: {shorten(', '.join(names[label] for label in sorted(own)), 70)}")
+        for task, (_, own) in tasks.items()
+    ]
+    return "\n  ".join(["Give one of these as --task or task=, or 'all' for all classes:", *lines])
 
 
 def _method_of(settings: dict[str, Any], named: str | type | None) -> Method:

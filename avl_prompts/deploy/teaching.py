@@ -15,9 +15,10 @@ from avl_prompts.deploy.loading import class_names_in, classifier_of
 from avl_prompts.deploy.prediction import map_files
 from avl_prompts.heads.cosine import ClassMeans
 from avl_prompts.heads.solved import SolvedHead, solution_of
-from avl_prompts.heads.statistics import ClassStatistics
+from avl_prompts.heads.statistics import ClassStatistics, check_memory
 from avl_prompts.heads.text import TextHead
-from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
+from avl_prompts.storage.checkpoint import read_trained, write_checkpoint
+from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.ownership import LOCK
 
 _ROWS = 1024  # So many images' random features are in memory at once.
@@ -49,18 +50,27 @@ def teach(
         What was added. Print it for a summary.
     """
     out = Path(out).expanduser()
-    if out.exists() and (not out.is_dir() or any(path.name != LOCK for path in out.iterdir())):
-        raise FileExistsError(f"{out} is not a new or empty folder. Choose another --out.")
-    state = read_checkpoint(folder)
-    if not (state["classes"]["history"] or state["classes"]["batches"]):
-        raise ValueError(f"The model in {folder} has learned nothing yet. Train it first.")
-    lesson = read_lesson(Path(data).expanduser(), state)
-    _add_classes(state, lesson)
-    classifier = classifier_of(state, method, backbone, device)
+    taken = FileExistsError(f"{out} is not a new or empty folder. Choose another --out.")
+    if out.is_file():
+        raise taken
+    with sole_writer(out):
+        if any(path.name != LOCK for path in out.iterdir()):
+            raise taken
+        state = read_trained(folder)
+        if not (state["classes"]["history"] or state["classes"]["batches"]):
+            raise ValueError(f"The model in {folder} has learned nothing yet. Train it first.")
+        lesson = read_lesson(Path(data).expanduser(), state)
+        _add_classes(state, lesson)
+        model = _taught(classifier_of(state, method, backbone, device), state, lesson, solve_head)
+        write_checkpoint(out, state | {"weights": model.state_dict()} | solution_of(model.head))
+    return lesson
+
+
+def _taught(classifier: Classifier, state: dict[str, Any], lesson: Lesson, solve_head: bool) -> Any:
     model = classifier.model
     if solve_head:
         _check_all_classes(state, lesson)
-        model.head = _empty_solved_head(model.head, state).to(classifier.seen.device)
+        model.head = _empty_solved_head(model.head, state, classifier.seen.device)
     if isinstance(model.head, SolvedHead | ClassMeans):
         _add_images(classifier, lesson)
     else:
@@ -69,8 +79,7 @@ def teach(
     if isinstance(model.head, SolvedHead):
         model.head.statistics.taught[[lesson.labels[name] for name in lesson.new]] = True
         model.head.statistics.solve()
-    write_checkpoint(out, state | {"weights": model.state_dict()} | solution_of(model.head))
-    return lesson
+    return model
 
 
 def _add_classes(state: dict[str, Any], lesson: Lesson) -> None:
@@ -130,7 +139,7 @@ def _check_all_classes(state: dict[str, Any], lesson: Lesson) -> None:
         )
 
 
-def _empty_solved_head(head: Any, state: dict[str, Any]) -> SolvedHead:
+def _empty_solved_head(head: Any, state: dict[str, Any], device: torch.device) -> SolvedHead:
     """The checkpoint becomes that of a strategy with a default `ClassStatisticsPlugin`."""
     if isinstance(head, SolvedHead):
         head.statistics.clear()
@@ -141,11 +150,12 @@ def _empty_solved_head(head: Any, state: dict[str, Any]) -> SolvedHead:
     def renamed(name: str) -> str:
         return re.sub(r"^head\.", "head.trained.", name)
 
-    options = StatisticsOptions()
+    options = StatisticsOptions.at_width(head.in_features, {})
+    check_memory(options.size, device)
     state["plugins"]["ClassStatisticsPlugin"] = {}
     state["settings"]["plugins"]["ClassStatisticsPlugin"] = options.values()
     state["frozen"] = list(map(renamed, state["frozen"]))
     for group in state["optimizer"]:
         group["state"] = [[renamed(name), own] for name, own in group["state"]]
     size = head.in_features, state["num_classes"], options.size
-    return SolvedHead(head, ClassStatistics(*size, options.seed))
+    return SolvedHead(head, ClassStatistics(*size, options.seed).to(device))

@@ -21,11 +21,13 @@ class _Inference(nn.Module):
         super().__init__()
         model = classifier.model
         self.from_pixels, self.features = model.backbone.preprocess.from_pixels, model.features
+        self.experiences = classifier.experiences
         self.calibration, self.seen = classifier.calibration, classifier.seen
         self.scores = _fixed(model.head)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.scores(self.features(self.from_pixels(images.float())))
+        x = self.from_pixels(images.float())
+        scores = self.scores(self.features(x, *self.experiences(x)))
         return scores.masked_fill(~self.seen, -torch.inf), self.calibration(scores, self.seen)
 
 

@@ -57,8 +57,7 @@ def plan_of(request: Request) -> Plan:
     if not request.entries or not plan.seeds:
         raise ValueError("compare needs at least one method and one seed")
     plan.is_sweep = any(map(has_grid, [shared, *(entry.flags for entry in request.entries)]))
-    # A sweep has today's defaults, as the commands that test its winners will.
-    plan.request = replace(request, inherited={}) if plan.is_sweep else request
+    plan.request = replace(request, inherited={**request.inherited, "in_sweep": plan.is_sweep})
     plan.candidates = _candidates(request.entries, shared, plan.is_sweep)
     if plan.class_order_seeds and any(
         c.settings.class_order_seed is not None for c in plan.candidates

@@ -6,19 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts.config.options import nearest
-from avl_prompts.config.registry import PLUGINS
-from avl_prompts.experiments.flags import GENERAL
+from avl_prompts.experiments.flags import GENERAL, GROUPS
 from avl_prompts.experiments.request import Entry, Request, dotted, option_of, read_entry
+from avl_prompts.text import read_text
 
-_OPTIONS = [*GENERAL, *PLUGINS, "prompts", "clip", "baseline", "grid"]
+_OPTIONS = [*GENERAL, *GROUPS]
 _KEYS = [*_OPTIONS, "method", "methods", "seeds", "class_order_seeds"]
 
 
 def read_toml(path: Path) -> Request:
+    text = read_text(path)
     try:
-        return _request(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+        return _request(tomllib.loads(text))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 

@@ -32,6 +32,7 @@ def describe(settings: RunSettings, data: ImageData, strategy: Strategy) -> dict
         "data_fingerprint": fingerprint,
         "source_fingerprint": pooled or fingerprint,
         "split": None if settings.split == "stable" or data.pool is None else settings.split,
+        "split_seed": settings.split_seed or 0,
         "width": backbone.vit.embed_dim,
         "image_size": strategy.preprocess.size[0],
         "device": str(strategy.device),

@@ -15,6 +15,7 @@ from avl_prompts.experiments.values import checked, flag_words
 
 GENERAL: dict[str, Any] = {"seed": int} | {field.name: field.type for field in fields(Settings)}
 """The type of each flag that has no group."""
+GROUPS = (*PLUGINS, "prompts", "clip", "baseline", "grid")
 GRID = "grid."
 """Before a flag, it makes the flag's value a list of values to try."""
 _DEFAULTS = {field.name: field.default for field in fields(Settings)}
@@ -50,6 +51,8 @@ def why_refused(method: Method, flag: str) -> str | None:
     if _takes(method, flag):
         return None
     refusal = f"The method {method.name} does not take {as_typed(flag)}."
+    if flag == "augment":
+        return f"{refusal} To train on whole images, set min_crop_area to 1 and flip to False."
     if takers := [name for name, other in METHODS.items() if _takes(other, flag)]:
         return f"{refusal} It is for {', '.join(takers)}."
     return refusal + nearest(as_typed(flag), [*map(as_typed, [*GENERAL, *method.specs()])])
@@ -92,11 +95,6 @@ def _check(given: RunSettings, settings: RunSettings) -> None:
                 f"{as_typed(flag)} is for online and task-free runs. Leave it out, or pass "
                 "--scenario online or --scenario task-free."
             )
-    if not stream.has_boundaries and flags.get("prompts.drift_limit") not in (None, "off"):
-        raise ValueError(
-            f"--scenario {settings.scenario} has no tasks, and --prompts.drift-limit acts at the "
-            "end of each task. Leave it out."
-        )
     if not method.is_ours:  # Its constructor may set more, so it is checked once it is built.
         return
     options = method.options.of(settings.keywords())

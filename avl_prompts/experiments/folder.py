@@ -11,13 +11,7 @@ from typing import Any
 from avl_prompts.experiments.results import Results, file_has_changed, write_json
 from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
-from avl_prompts.storage.ownership import (
-    EVENTS_SUFFIX,
-    LOCK,
-    REPLACEMENT,
-    check_not_the_users,
-    is_ours,
-)
+from avl_prompts.storage.ownership import EVENTS_SUFFIX, REPLACEMENT, check_not_the_users, is_ours
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
 
@@ -156,6 +150,7 @@ class OutputFolder:
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
         with suppress(OSError):  # Only empty folders go.
-            (self.replacement.checkpoint / LOCK).unlink(missing_ok=True)
+            for lock in self.replacement.checkpoint.glob(".avl-prompts.*"):
+                lock.unlink()
             for folder in (*self.replacement.path.iterdir(), self.replacement.path):
                 folder.rmdir()

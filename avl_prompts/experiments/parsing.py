@@ -1,6 +1,5 @@
 """Split a command line into methods and their flags. Imports no torch."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import tyro
 from avl_prompts.config.registry import names_a_method
 from avl_prompts.experiments.flags import Words
 from avl_prompts.experiments.settings import Settings
+from avl_prompts.text import split_words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def is_entry(word: str) -> bool:
 def split_entry(entry: str) -> tuple[str, list[str]]:
     """A method and its own words. A path in the method may hold spaces and backslashes."""
     method, *own = entry.strip().split(" --", 1)
-    return method.strip(), shlex.split(f"--{own[0]}") if own else []
+    return method.strip(), split_words(f"--{own[0]}") if own else []
 
 
 def entry_flags(method: str, words: Sequence[str]) -> dict[str, Any]:

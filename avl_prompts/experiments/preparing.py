@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from avl_prompts.backbones.clip_loading import load_clip
+from avl_prompts.backbones.identity import source_fingerprint
 from avl_prompts.backbones.loading import check_patches, load_vit
 from avl_prompts.backbones.weights import use_activation
 from avl_prompts.config.methods import CLIPOptions
@@ -50,6 +51,7 @@ def prepare(settings: RunSettings) -> Prepared:
     random.seed(settings.seed)  # Some of Avalanche's buffers draw from these two.
     np.random.seed(settings.seed % 2**32)
     backbone, side = _load_backbone(settings)
+    weights = source_fingerprint(backbone, str(settings.backbone))
     data = _load_data(settings, max(256, round(side / (settings.test_crop or 1))))
     settings = replace(settings, tasks=scenario.count_tasks(settings, data))
     benchmark = scenario.benchmark(settings, data)
@@ -59,7 +61,8 @@ def prepare(settings: RunSettings) -> Prepared:
     if not (scenario.has_boundaries or strategy.options.TAKES_WHOLE_STREAM):
         check_online(strategy, eval_streams=[])
     phases = scenario.plan(settings, data, benchmark, strategy)
-    return Prepared(settings, data, benchmark, phases, strategy, describe(settings, data, strategy))
+    resolved = describe(settings, data, strategy) | {"backbone_fingerprint": weights}
+    return Prepared(settings, data, benchmark, phases, strategy, resolved)
 
 
 def _load_backbone(settings: RunSettings) -> tuple[nn.Module, int]:
@@ -69,11 +72,12 @@ def _load_backbone(settings: RunSettings) -> tuple[nn.Module, int]:
         clip = load_clip(settings.backbone)
         check_patches(settings.image_size or 1, clip.visual.patch_size)
         return clip, settings.image_size or max(clip.visual.image_size)
-    vit = load_vit(settings.backbone, settings.image_size)
+    vit = load_vit(settings.backbone)  # Resizing would round its weights by the machine.
+    check_patches(settings.image_size or 1, vit.patch_embed.patch_size)
     if settings.defaults_version == 1 and vit.corrected_activation:  # It ran them with GELU.
         use_activation(vit, nn.GELU)
         vit.corrected_activation = False  # type: ignore[assignment]
-    return vit, max(vit.patch_embed.img_size)
+    return vit, settings.image_size or max(vit.patch_embed.img_size)
 
 
 def _load_data(settings: RunSettings, max_side: int) -> ImageData:
@@ -87,7 +91,7 @@ def _load_data(settings: RunSettings, max_side: int) -> ImageData:
         download_dir=settings.download_dir,
         test_list=settings.test_list,
         max_side=max_side,
-        seed=settings.seed,
+        seed=settings.split_seed or 0,
         split=settings.split or ("exact" if first_release else "stable"),
         bit_depth=settings.bit_depth or (16 if first_release else None),
         cache_mb=settings.cache_mb,

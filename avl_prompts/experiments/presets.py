@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from avl_prompts.config.methods import CLIPOptions
 from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import PLUGINS
+from avl_prompts.config.rivals import RanPACOptions
+from avl_prompts.data.catalogue import NAMES
 from avl_prompts.data.order import order_seed
 from avl_prompts.experiments.settings import RunSettings
 
@@ -41,17 +42,24 @@ _DATASETS: dict[str, dict[str, Any]] = {  # Where a dataset's settings differ fr
 
 def with_presets(settings: RunSettings) -> RunSettings:
     own, stream = settings.method.options.PRESETS, settings.stream
-    named: dict[str, Any] = {}
+    dataset = settings.data if settings.data in NAMES else ""  # A folder's name selects nothing.
+    defaults = {"backbone": settings.method.options.BACKBONE, **own.get("always", {})}
+    defaults |= {**_former_defaults(settings), **_DATASETS.get(dataset, {}), **own.get(dataset, {})}
+    defaults |= stream.defaults
     if settings.preset == "small":
-        named = {**_SMALL, **own.get("small", {})} | ({"epochs": 1} if stream.single_pass else {})
+        defaults |= {
+            **_SMALL,
+            **own.get("small", {}),
+            **({"epochs": 1} if stream.single_pass else {}),
+        }
     elif settings.preset is not None:
-        named = {**_PAPER, "backbone": BACKBONES[settings.preset], **own.get("paper", {})}
-    for_data = {**_DATASETS.get(settings.data, {}), **own.get(settings.data, {})}
-    always = {"backbone": settings.method.options.BACKBONE, **own.get("always", {})}
-    for defaults in (named, stream.defaults, for_data, always):
-        settings = _with_defaults(settings, defaults)
-    if settings.defaults_version == 1:
-        settings = _with_defaults(settings, _first_defaults(settings))
+        defaults |= {**_PAPER, "backbone": BACKBONES["paper"]}
+        for name in ("authors", f"authors {dataset}") if settings.defaults_version > 2 else ():
+            defaults |= own.get(name, {})
+        if settings.preset != "paper":
+            defaults["backbone"] = BACKBONES[settings.preset]
+        defaults |= own.get("paper", {})
+    settings = _with_defaults(settings, defaults)
     if every := settings.consolidate_every:
         settings = _with_defaults(settings, {f"{p}.consolidate_every": every for p in PLUGINS})
     return replace(
@@ -59,16 +67,25 @@ def with_presets(settings: RunSettings) -> RunSettings:
     )
 
 
-def _first_defaults(settings: RunSettings) -> dict[str, Any]:
-    """The defaults that have changed, as they were in release 0.1.0."""
+def _former_defaults(settings: RunSettings) -> dict[str, Any]:
+    """The defaults that have changed, as they were in the release that began the run."""
+    if settings.defaults_version > 2:
+        return {}
     specs = settings.method.specs()
-    first = {flag: specs[flag].default for flag in wide_defaults(specs)}
-    first |= {k: spec.first_default for k, spec in specs.items() if spec.first_default is not ...}
+    former: dict[str, Any] = {"clip.schedule": "cosine", "prompts.min_first_task": 0}
+    if not settings.in_sweep:  # Its winners are tested on the images that the seed 0 holds out.
+        former["split_seed"] = settings.seed
+    if not settings.stream.has_boundaries:
+        former["prompts.drift_limit"] = None
+    if issubclass(settings.method.options, RanPACOptions):
+        former["prompts.schedule"] = "cosine"
+    if settings.defaults_version > 1:
+        return former
+    former |= {flag: specs[flag].default for flag in wide_defaults(specs)}
+    former |= {k: spec.first_default for k, spec in specs.items() if spec.first_default is not ...}
     if "projection" in settings.plugins and not settings.stream.has_boundaries:
-        first["consolidate_every"] = 300  # The contrast had projection's interval.
-    if issubclass(settings.method.options, CLIPOptions):
-        first |= {"clip.weight_decay": None, "clip.first_task_weight_decay": None}
-    return first
+        former["consolidate_every"] = 300  # The contrast had projection's interval.
+    return former | {"clip.weight_decay": None, "clip.first_task_weight_decay": None}
 
 
 def _with_defaults(settings: RunSettings, defaults: Mapping[str, Any]) -> RunSettings:

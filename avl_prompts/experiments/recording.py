@@ -37,6 +37,8 @@ class Record:
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
     first_features: Tensor | None = None
+    hardware: list[str] = field(default_factory=list)
+    """Of each attempt, since a scheduler may resume a run elsewhere."""
 
 
 def train_through(
@@ -47,6 +49,7 @@ def train_through(
     save: Callable[[], None],
 ) -> None:
     phases, workers = run.phases, run.settings.workers
+    record.hardware.append(_hardware(run.strategy.device))
     for index in range(len(record.matrix), len(phases)):
         phase = phases[index]
         name = f"{run.settings.stream.phase_name} {phase.tasks}/{run.settings.tasks}"
@@ -85,7 +88,7 @@ def results_of(run: Prepared, record: Record) -> Results:
         train_seconds=record.train_seconds,
         eval_seconds=record.eval_seconds,
         inference_ms_per_image=_inference_ms(strategy, run.test_stream[0]),
-        hardware=_hardware(strategy.device),
+        hardware=" and ".join(dict.fromkeys(record.hardware)),
         settings=run.resolved,
         domains=getattr(run.benchmark, "domain_names", None),
     )
@@ -93,6 +96,10 @@ def results_of(run: Prepared, record: Record) -> Results:
 
 
 def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
+    # A head may be solved only when it is first asked, which is still a cost of learning.
+    start, model = time.perf_counter(), run.strategy.model
+    ImageSet.of_test(run.strategy, phase.test[0])[:1].collect(lambda x: [model(x).cpu()])
+    record.train_seconds += time.perf_counter() - start
     start = time.perf_counter()
     metrics = run.strategy.eval(phase.test, num_workers=run.settings.workers)
     record.eval_seconds += time.perf_counter() - start

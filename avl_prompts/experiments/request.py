@@ -6,7 +6,7 @@ from typing import Any
 
 from avl_prompts.config.options import as_typed
 from avl_prompts.config.registry import PLUGINS, Method, find_method
-from avl_prompts.experiments.flags import GRID
+from avl_prompts.experiments.flags import GENERAL, GRID, GROUPS
 from avl_prompts.experiments.parsing import entry_flags, split_dotted, split_entry
 
 
@@ -54,13 +54,14 @@ def read_entry(given: Named) -> Entry:
 
 
 def dotted(options: Mapping[str, Any], group: str = "") -> dict[str, Any]:
-    """From nested dictionaries. Outside a group, None leaves an option unset."""
+    """From nested dictionaries. Outside a group, None leaves a known option unset."""
     flags: dict[str, Any] = {}
     for name, value in options.items():
         flag = group + name.replace("-", "_")
-        if isinstance(value, Mapping):
+        is_known = option_of(flag) in (*GENERAL, *GROUPS, "seeds", "class_order_seeds")
+        if isinstance(value, Mapping) and (value or is_known):
             flags |= dotted(value, f"{flag}.")
-        elif value is not None or "." in flag:
+        elif value is not None or "." in flag or not is_known:
             flags[f"{flag}.enabled" if option_of(flag) in PLUGINS else flag] = value
     return flags
 

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
@@ -110,10 +111,21 @@ def with_absent(settings: Mapping[str, Any], meant: Mapping[str, Any]) -> dict[s
     return settings
 
 
+def file_versions(settings: Mapping[str, Any]) -> set[str | None]:
+    """The digests of the versions of a user's method that a run has trained under."""
+    own = settings.get("own_method") or {}
+    return {own.get("sha256"), *own.get("earlier_sha256", ())}
+
+
 def file_has_changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether two runs of a user's method came from different versions of its file."""
-    digests = {(run.get("own_method") or {}).get("sha256") for run in (earlier, now)}
-    return len(digests) > 1
+    """Whether more than one version of a user's method went into two runs."""
+    return len(file_versions(earlier) | file_versions(now)) > 1
+
+
+def backbone_of(settings: Mapping[str, Any]) -> tuple[str, str | None]:
+    """What tells backbones apart, wherever their files are."""
+    name, weights = settings["backbone"], settings.get("backbone_fingerprint")
+    return re.sub(r"(@|^local-dir:).*", r"\1", name) if weights else name, weights
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -23,7 +23,7 @@ from avl_prompts.experiments.display import ProgressLogger
 from avl_prompts.experiments.folder import OutputFolder, RunFiles
 from avl_prompts.experiments.preparing import Prepared, prepare
 from avl_prompts.experiments.recording import Record, results_of, train_through
-from avl_prompts.experiments.results import Results, file_has_changed
+from avl_prompts.experiments.results import Results, file_has_changed, file_versions, write_json
 from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.files import sole_writer
@@ -44,22 +44,16 @@ def run(
     folder = OutputFolder(settings.out.expanduser())
     check_source(settings.data, settings.test_list)
     distributed.join(resolve_device(settings.device))
-    on_main(folder.refuse_users_files)
-    if not (settings.overwrite or settings.resume or keep_finished):
-        on_main(folder.refuse_earlier_run)
-    if settings.class_order_seed == USUAL_SEED and not settings.class_order:
-        console.print(
-            f"For iCaRL's class order with the seed {USUAL_SEED}, add --class-order numpy"
-        )
-    console.print("Loading the images and the backbone")
-    goes_on = settings.resume or (keep_finished and not settings.overwrite)
-    prepared = (goes_on and _as_begun(settings, folder)) or prepare(settings)
-    if prepared.data.summary:
-        console.print(*map(printable, prepared.data.summary.splitlines()), sep="\n", soft_wrap=True)
-    if settings.repeats:
-        _say_what_differs(settings.repeats, prepared, console)
     with ExitStack() as lock:
-        on_main(lambda: lock.enter_context(sole_writer(folder.main.path)))
+        is_main = not distributed.rank()
+        checks: list[Callable[[], None]] = []
+        on_main(lambda: checks.append(lock.enter_context(sole_writer(folder.main.path))))
+        still_held = partial(on_main, lambda: checks[0]())
+        on_main(folder.refuse_users_files)
+        if not (settings.overwrite or settings.resume or keep_finished):
+            on_main(folder.refuse_earlier_run)
+        goes_on = settings.resume or (keep_finished and not settings.overwrite)
+        prepared = _prepare(settings, folder if goes_on else None, console)
         choices = {"resume": settings.resume, "overwrite": settings.overwrite}
         claim = partial(folder.claim, prepared.resolved, keep_finished=keep_finished, **choices)
         files, is_earlier = on_main(claim)
@@ -76,12 +70,12 @@ def run(
             return finished.with_test_images(prepared.test_images)  # An older run lacks them.
         record = _resume(prepared, files, console) if is_earlier else Record()
         try:
-            results = _train(prepared, files, record, console)
+            results = _train(prepared, files, record, console, still_held)
         except ValueError:
-            begun = prepared.strategy.clock.train_iterations or files.has_checkpoint
-            if not begun and not distributed.rank():
+            if is_main and not (prepared.strategy.clock.train_iterations or files.has_checkpoint):
                 files.clear()  # It was refused, so there is no run to resume or to keep.
             raise
+        still_held()
         on_main(lambda: results.write(files.results))
         on_main(folder.finish)
     return results
@@ -93,7 +87,7 @@ def run_all(
     """The results and the errors, by output folder. A run that fails does not stop the others."""
     finished, failed = {}, {}
     for number, settings in enumerate(runs, start=1):
-        console.rule()
+        console.rule(characters="-")
         label = printable(settings.label or settings.method.name)
         console.print(f"Run {number} of {len(runs)}: {label}", style="bold", soft_wrap=True)
         try:
@@ -107,6 +101,20 @@ def run_all(
             console.print(f"Failed. {failed[settings.out]}", soft_wrap=True)
         gc.collect()  # A strategy holds cycles, and with them a backbone's worth of memory.
     return finished, failed
+
+
+def _prepare(settings: RunSettings, earlier: OutputFolder | None, console: Console) -> Prepared:
+    if settings.class_order_seed == USUAL_SEED and not settings.class_order:
+        console.print(
+            f"For iCaRL's class order with the seed {USUAL_SEED}, add --class-order numpy"
+        )
+    console.print("Loading the images and the backbone")
+    prepared = (earlier and _as_begun(settings, earlier)) or prepare(settings)
+    if prepared.data.summary:
+        console.print(*map(printable, prepared.data.summary.splitlines()), sep="\n", soft_wrap=True)
+    if settings.repeats:
+        _say_what_differs(settings.repeats, prepared, console)
+    return prepared
 
 
 def _say_what_differs(stored: Mapping[str, Any], prepared: Prepared, console: Console) -> None:
@@ -124,16 +132,18 @@ def _as_begun(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
     for files in (folder.replacement, folder.main):
         if (earlier := on_main(files.settings)) is None:
             continue
-        begun, precision = replace(settings, defaults_version=earlier["defaults_version"]), None
+        begun, carried = replace(settings, defaults_version=earlier["defaults_version"]), {}
+        if "release" in earlier and not settings.in_sweep:
+            carried["release"] = earlier["release"]
         if settings.precision == "auto":
             native = resolve_dtype("auto", resolve_device(settings.device)) == torch.bfloat16
             if earlier["precision"] == "fp32" and native:
                 begun = replace(begun, precision="fp32")
             elif earlier["precision"] == "bf16" and not native:
-                precision = {"precision": "bf16", "resumed_in": "fp32"}
-        if begun != settings or precision:
+                carried |= {"precision": "bf16", "resumed_in": "fp32"}
+        if begun != settings or carried:
             prepared = prepare(begun)
-            prepared.resolved.update(precision or {})
+            prepared.resolved.update(carried)
             if not on_main(partial(files.changes, prepared.resolved)):
                 return prepared
     return None
@@ -148,17 +158,24 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
         console.print(f"{settings.method.name} {reason}, so its run starts again")
         if "resumed_in" in prepared.resolved:
             prepared.resolved["precision"] = prepared.resolved.pop("resumed_in")
+        prepared.resolved.pop("release", None)
         on_main(lambda: files.start(prepared.resolved))
         return Record()
     # `claim` has compared the precision.
     saved = prepared.strategy.load(files.checkpoint, allow=["precision"])
     on_main(lambda: files.rewind_events(saved["events"]))
+    if own := prepared.resolved.get("own_method"):
+        versions = file_versions(on_main(files.settings)) - {own["sha256"]}
+        own["earlier_sha256"] = sorted(versions, key=str)
+        on_main(lambda: write_json(files.description, prepared.resolved))
     record = Record(**saved["record"])
     console.print(f"Resuming after {prepared.strategy.clock.train_iterations} updates")
     return record
 
 
-def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console) -> Results:
+def _train(
+    prepared: Prepared, files: RunFiles, record: Record, console: Console, still_held: Any
+) -> Results:
     settings, strategy, data = prepared.settings, prepared.strategy, prepared.data
     resolved, images = prepared.resolved, settings.stream.count_images(data, prepared.benchmark)
     console.print(
@@ -176,6 +193,7 @@ def _train(prepared: Prepared, files: RunFiles, record: Record, console: Console
                 board.describe(prepared.resolved)
 
         def save() -> None:
+            still_held()
             if board is not None:
                 board.writer.flush()
             if not settings.method.is_baseline:

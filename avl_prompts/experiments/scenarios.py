@@ -161,7 +161,7 @@ class Online(ClassIncremental):
     title = "online"
     has_boundaries = False
     single_pass = True
-    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 1, "prompts.drift_limit": None}
+    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 1}
 
     def _presented(self, experience: Any, batch_size: int, seed: int) -> Any:
         from avalanche.benchmarks import split_online_stream
@@ -178,7 +178,6 @@ class TaskFree(ClassIncremental):
         "epochs": PAPERS_EPOCHS,
         "contrast.weight": 1.0,  # As in the contrastive prompt's paper.
         "contrast.previous_weight": 1.0,
-        "prompts.drift_limit": None,
     }
 
     def benchmark(self, settings: "RunSettings", data: "ImageData") -> Any:

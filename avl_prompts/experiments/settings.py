@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from avl_prompts.checks import check_choice, check_counts, check_fractions, check_positive
 from avl_prompts.config.registry import PLUGINS, Method
-from avl_prompts.config.training import Precision
+from avl_prompts.config.training import Interpolation, Precision
 from avl_prompts.data.catalogue import CACHE_MB
 from avl_prompts.data.order import ClassOrder, order_seed
 from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
 
-DEFAULTS_VERSION = 2
+DEFAULTS_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +24,8 @@ class Settings:
     out: Path
     """The folder for the results."""
     preset: Literal["paper", "paper-dino", "paper-sam", "small"] | None = None
-    """Fills unset options. paper: the setup of the Prompt Gradient Projection paper, also with its
-    DINO or SAM backbone. small: few images and a small backbone, for a CPU."""
+    """Fills unset options. paper: the setup of the method's authors, or that with a DINO or SAM
+    backbone. small: few images and a small backbone, for a CPU."""
     scenario: Literal["class", "task", "domain", "online", "task-free"] = "class"
     """class: class-incremental. task: test images come with their task label. domain: each task is
     a domain. online: one pass, with no task boundaries. task-free: classes fade in and out."""
@@ -53,6 +53,8 @@ class Settings:
     split: Literal["stable", "exact"] | None = None
     """How a folder without test images is split. stable: an image keeps its split when files are
     added. exact: exactly a fifth of each class is held out. Unset: stable."""
+    split_seed: int | None = None
+    """The seed of that split. Unset: 0."""
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
     """The bits that a folder's 16-bit files really use."""
     test_list: Path | None = None
@@ -74,6 +76,12 @@ class Settings:
     """Flip training images horizontally at random."""
     test_crop: float | None = None
     """The share of each side that test images keep."""
+    interpolation: Interpolation | None = None
+    """How test images are resized."""
+    pixel_mean: tuple[float, ...] | None = None
+    """Subtracted from pixels in [0, 1], in place of the backbone's mean."""
+    pixel_std: tuple[float, ...] | None = None
+    """The deviation that then divides them."""
     keep_patches: float | None = None
     """Train faster on this random share of each image's patches."""
     consolidate_every: int | None = None
@@ -147,6 +155,8 @@ class RunSettings(Settings):
     """Which release's defaults fill the unset options. A resumed run keeps its own."""
     repeats_orders: bool = False
     """Whether it is one of several that differ in their class order, and share a report's row."""
+    in_sweep: bool = field(default=False, compare=False)
+    """Whether it competes with other runs. One with an earlier release's fault cannot."""
     repeats: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The recorded settings of the stored run that it is made from."""
     label: str = field(default="", compare=False)
@@ -154,8 +164,9 @@ class RunSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.seed < 2**63:
-            raise ValueError("seed must be at least 0 and below 2**63")
+        for name in ("seed", "split_seed"):
+            if not 0 <= (getattr(self, name) or 0) < 2**63:
+                raise ValueError(f"{name} must be at least 0 and below 2**63")
         if self.stream.has_tasks and (self.epochs or 0) % 1:
             raise ValueError(f"epochs must be a whole number of at least 1, got {self.epochs}")
         if self.stream.single_pass and self.epochs not in (None, 1):

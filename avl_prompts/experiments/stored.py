@@ -14,10 +14,18 @@ from avl_prompts.config.options import as_typed
 from avl_prompts.config.registry import METHODS, Method, method_names
 from avl_prompts.experiments.flags import GENERAL, Words, why_refused, without_defaults
 from avl_prompts.experiments.request import Entry, Request, dotted, option_of, read_entry
-from avl_prompts.experiments.results import INCIDENTAL, Results, meanings, with_absent, write_json
+from avl_prompts.experiments.results import (
+    INCIDENTAL,
+    Results,
+    backbone_of,
+    meanings,
+    with_absent,
+    write_json,
+)
 from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.experiments.settings import DEFAULTS_VERSION
 from avl_prompts.storage.differences import differences
+from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.ownership import REPLACEMENT
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
@@ -77,7 +85,9 @@ def write_comparison(out: Path, request: Request) -> None:
     ]
     version = request.inherited.get("defaults_version", DEFAULTS_VERSION)
     content = {"methods": methods, "flags": _encoded(request.flags), "defaults_version": version}
-    write_json(out / COMPARISON, {_MARK: _FORMAT, **content})
+    with sole_writer(out, COMPARISON, wait=True):  # An array of jobs may share the folder.
+        refuse_users_comparison(out)
+        write_json(out / COMPARISON, {_MARK: _FORMAT, **content})
 
 
 def refuse_users_comparison(out: Path) -> None:
@@ -91,7 +101,14 @@ def refuse_users_comparison(out: Path) -> None:
 def changes_since(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """How two runs' recorded settings differ in what they compute."""
     defaults, absent = meanings(now)
-    return differences(with_absent(earlier, defaults | absent), now, INCIDENTAL)
+    ignored = [*INCIDENTAL]
+    if "backbone_fingerprint" not in earlier:
+        ignored.append("backbone_fingerprint")
+    if backbone_of(earlier) == backbone_of(now):  # A scheduler gives each job other paths.
+        ignored.append("backbone")
+    if earlier.get("data_fingerprint") == now["data_fingerprint"]:
+        ignored.append("split_seed")
+    return differences(with_absent(earlier, defaults | absent), now, ignored)
 
 
 def _comparison(content: dict[str, Any], given: Request) -> Request:

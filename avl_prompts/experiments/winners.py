@@ -13,12 +13,13 @@ from avl_prompts.experiments.comparison import Candidate, Plan
 from avl_prompts.experiments.flags import GENERAL
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.values import flag_words
+from avl_prompts.text import as_command
 
 # These change the problem, and not how it is solved. Each of their values has its own winners.
 _OF_THE_STREAM = (
     *("data", "scenario", "tasks", "first_task_classes", "shots", "domains", "class_order"),
     *("class_order_seed", "first_classes", "train_per_class", "test_per_class", "split"),
-    *("test_list", "preset"),
+    *("split_seed", "test_list", "preset"),
 )
 _OF_THE_SWEEP = ("out", "validation", "resume", "overwrite")
 
@@ -69,7 +70,7 @@ def _winner(plan: Plan, accuracy: float, candidate: Candidate, rivals: int) -> W
         shared["class_order_seeds"] = plan.class_order_seeds
     out = plan.out if plan.out.name not in ("", "..") else plan.out.resolve()
     entry = f"{named} {shlex.join(_typed(own))}".strip()
-    command = shlex.join(
+    command = as_command(
         ["avl-prompts", "compare", entry, *_typed(shared | {"out": f"{out}-test"})]
     )
     return Winner(named, candidate.label, candidate.chosen, accuracy, rivals, options, command)

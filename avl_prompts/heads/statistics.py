@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avl_prompts.backbones.hardware import as_float64, float64_device
+from avl_prompts.backbones.memory import spare_memory
 
 # Ridge penalties, as multiples of the Gram matrix's mean eigenvalue. Images that recur, as on a
 # task-free stream, pass for independent ones and would ask for less than is safe.
@@ -15,6 +16,20 @@ _PENALTIES = torch.logspace(-2, 2, 17, dtype=torch.float64)
 _DRIFT_PENALTY = 2.0
 _MOST_LEVERAGE = 0.99
 _NOISE_IMAGES, _MOST_GAIN = 2.5, 2.0  # Chosen on held-out training images.
+# Copies of the Gram matrix: itself, two more, the eigenvectors and their workspace to solve it, and
+# in the host's memory a tensor and two strings of bytes to save it.
+_COPIES_TO_SOLVE, _COPIES_TO_SAVE = 6, 3
+
+
+def check_memory(size: int, device: torch.device) -> None:
+    """Refuse before training a size that would run out of memory after it."""
+    for place, copies in ((device, _COPIES_TO_SOLVE), (torch.device("cpu"), _COPIES_TO_SAVE)):
+        if (needed := copies * 8 * size**2) > (spare := spare_memory(place)):
+            raise ValueError(
+                f"Class statistics of size {size} need about {needed / 2**30:,.1f} GiB, and this "
+                f"process may take only {spare / 2**30:.1f} GiB more on {place}. Choose a smaller "
+                "size, or allow it more memory."
+            )
 
 
 class ClassStatistics(nn.Module):

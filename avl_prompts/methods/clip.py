@@ -33,6 +33,7 @@ class CLIPModel(PromptModel):
             self.image_prompt = nn.Parameter(_blank_patches(backbone, length))
         elif length:
             self.image_prompt = uniform_parameter(length, backbone.width)
+            self.image_prompt.data /= backbone.width**0.5
 
     @classmethod
     def build(

@@ -73,6 +73,9 @@ class InfLoRAModel(PromptModel):
         moments, subspace = self._second_moments(images), Subspace.of(as_float64(self.protected))
         subspace.extend(gram_matrix(moments), start + (1 - start) * progress)
         self.protected[..., : subspace.basis.shape[-1]] = subspace.basis.float()
+        for basis, rank in zip(self.protected, subspace.ranks, strict=True):
+            if not done:  # They stop short of the share after the first task, and reach it later.
+                basis[:, max(rank - 1, 1) :] = 0
 
     def _second_moments(self, images: "ImageSet") -> Tensor:
         """Of attention's input tokens in each layer."""

@@ -157,10 +157,12 @@ def built(
     dtype: torch.dtype,
 ) -> PromptModel:
     """`model.build`. Weights in fp16 would round to another fingerprint, so that is taken first."""
-    if dtype != torch.float16:
-        return model.build(backbone, classes, options, dtype)
-    identify(result := model.build(backbone, classes, options, torch.float32))
-    for module in result.modules():
-        if isinstance(module, Frozen):
-            module.cast(dtype)
+    is_fp16 = dtype == torch.float16
+    result = model.build(backbone, classes, options, torch.float32 if is_fp16 else dtype)
+    result.backbone.preprocess.follow(options)
+    if is_fp16:
+        identify(result)
+        for module in result.modules():
+            if isinstance(module, Frozen):
+                module.cast(dtype)
     return result

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avl_prompts.backbones.hardware import total_memory
 from avl_prompts.config.plugins import StatisticsOptions
 from avl_prompts.distributed import shard_of
 from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.heads.statistics import ClassStatistics
+from avl_prompts.heads.statistics import ClassStatistics, check_memory
 from avl_prompts.models.feature_model import FeatureModel
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
@@ -19,9 +18,6 @@ from avl_prompts.passes import ImageSet, memo_of
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.plugins.preview import as_if_ended
 from avl_prompts.view import StrategyView
-
-# For each entry of the Gram matrix: itself, two copies, the eigenvectors and their workspace.
-_SOLVING_BYTES = 6 * 8
 
 
 class ClassStatisticsPlugin(StatefulPlugin):
@@ -139,11 +135,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
 
     def _empty_statistics(self, model: nn.Module, width: int, classes: int) -> ClassStatistics:
         size, device = self.options.size, next(model.parameters()).device
-        if (needed := _SOLVING_BYTES * size**2) > (memory := total_memory(device)):
-            raise ValueError(
-                f"Class statistics of size {size} need about {needed / 2**30:,.0f} GiB to solve, "
-                f"and {device} has {memory / 2**30:.0f} GiB. Choose a smaller size."
-            )
+        check_memory(size, device)
         return ClassStatistics(width, classes, size, self.options.seed).to(device)
 
     def _measured(self, strategy: StrategyView, before: Version) -> list[list[Tensor]]:

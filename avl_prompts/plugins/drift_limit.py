@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avl_prompts.config.plugins import DriftLimitOptions
-from avl_prompts.data.experiences import is_online
+from avl_prompts.data.experiences import item_labels
 from avl_prompts.distributed import Shard
 from avl_prompts.models.probing import evaluating, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
@@ -17,21 +17,37 @@ from avl_prompts.view import StrategyView
 
 _SAMPLES = 128
 _MARGIN = 0.95  # Each try aims a little under the limit, so that few are needed.
+_FULL_SHARE = 0.1
 
 
 class DriftLimit(StatefulPlugin):
-    """After each task but the first, pulls the prompt back towards its value at the task's start.
+    """After each experience, pulls the prompt back towards its value at the experience's start.
 
-    It stops once the mean squared change of the features, on a sample of the task's images, is
-    within `limit` times their variance. It runs before the plugins that read the prompt.
+    It stops once the mean squared change of the features, on a sample of the images, is within
+    `limit` times their variance. The errors of correcting drift add up, so an experience with less
+    than a tenth of all images so far gets a limit that is smaller in proportion. The first one has
+    no limit. One with a single class shows nothing of how others move, and is taken back whole.
+
+    It runs before the plugins that read the prompt.
     """
 
     Options = DriftLimitOptions
     options: DriftLimitOptions
+    images = 0
     _before: Version
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"images": self.images}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.images = state["images"]
+
     def before_training_exp(self, strategy: StrategyView, **kwargs: Any) -> None:
-        limited = strategy.clock.train_exp_counter and not is_online(strategy.experience)
+        labels = item_labels(strategy.experience.dataset, with_tasks=False)
+        self.images += len(labels)
+        share = min(len(labels) / self.images / _FULL_SHARE, 1) if len(set(labels)) > 1 else 0
+        self._limit = share * self.options.limit
+        limited = strategy.clock.train_exp_counter or not share
         self._before = current_version(strategy.model, "head") if limited else {}
         self.unfinished = bool(self._before)
 
@@ -50,15 +66,22 @@ class DriftLimit(StatefulPlugin):
         # The images are read once, since a dataset's transform may be random.
         batches = list(ImageSet.of_task(strategy, workers)[:_SAMPLES].batches())
         old = _features(strategy, batches, before)
-        while (move := _move(old, new := _features(strategy, batches, {}))) > self.options.limit:
-            share = _MARGIN * math.sqrt(self.options.limit / move)
+        if not self._limit or (old == old[0]).all():  # No variance to measure a move against.
+            _pull_back(model, before, 0)
+            return {"Move": 0.0, "Kept": 0.0}
+        while (move := _move(old, new := _features(strategy, batches, {}))) > self._limit:
+            share = _MARGIN * math.sqrt(self._limit / move)
             kept *= share
-            for name, start in before.items():
-                parameter = model.get_parameter(name)
-                parameter.copy_(start.lerp(parameter, share))
+            _pull_back(model, before, share)
         labels = torch.cat([shard.gather(labels) for _, labels, shard in batches])
         memo_of(strategy).drift = Drift(before, current_version(model, "head"), labels, old, new)
         return {"Move": move, "Kept": kept}
+
+
+def _pull_back(model: nn.Module, before: Version, share: float) -> None:
+    for name, start in before.items():
+        parameter = model.get_parameter(name)
+        parameter.copy_(start.lerp(parameter, share))
 
 
 def _features(
@@ -70,6 +93,4 @@ def _features(
 
 
 def _move(old: Tensor, new: Tensor) -> float:
-    if (old == old[0]).all():  # One image has no variance to measure a move against.
-        return 0.0
     return float((new - old).square().sum(dim=1).mean() / old.var(dim=0).sum())

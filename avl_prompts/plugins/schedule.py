@@ -12,7 +12,7 @@ from avl_prompts.view import StrategyView
 class TaskSchedule(StatefulPlugin):
     """Scales each group's learning rate for the length of a step, and then puts it back.
 
-    So it combines with a scheduler of the user's.
+    It follows the strategy's option `schedule`, and combines with a scheduler of the user's.
     """
 
     Options = ScheduleOptions
@@ -21,15 +21,17 @@ class TaskSchedule(StatefulPlugin):
     def before_training_exp(self, strategy: StrategyView, **kwargs: Any) -> None:
         self._steps = strategy.train_epochs * len(strategy.dataloader)
 
-    def before_update(self, strategy: StrategyView, **kwargs: Any) -> None:
+    def before_update(self, strategy: Any, **kwargs: Any) -> None:
         clock = strategy.clock
         scale = 1.0 if clock.train_exp_counter else self.options.first_scale
-        if self.options.by_epoch:
-            scale *= math.cos(
-                0.495 * math.pi * clock.train_exp_epochs / max(strategy.train_epochs - 1, 1)
-            )
-        elif self.options.cosine and not is_online(strategy.experience):
-            scale *= (1 + math.cos(math.pi * min(clock.train_exp_iterations / self._steps, 1))) / 2
+        epoch, epochs = clock.train_exp_epochs, strategy.train_epochs
+        match "constant" if is_online(strategy.experience) else strategy.options.schedule:
+            case "cosine":
+                scale *= _cosine(min(clock.train_exp_iterations / self._steps, 1))
+            case "epoch-cosine":
+                scale *= _cosine(epoch / epochs)
+            case "epochs":  # CODA-Prompt's scheduler is stepped so that it lags by one epoch.
+                scale *= math.cos(0.495 * math.pi * max(epoch - 1, 0) / max(epochs - 1, 1))
         self._rates = [group["lr"] for group in strategy.optimizer.param_groups]
         for group in strategy.optimizer.param_groups:
             group["lr"] = group["lr"] * scale
@@ -37,3 +39,7 @@ class TaskSchedule(StatefulPlugin):
     def after_update(self, strategy: StrategyView, **kwargs: Any) -> None:
         for group, rate in zip(strategy.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
+
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

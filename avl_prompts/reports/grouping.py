@@ -9,7 +9,7 @@ from typing import Any
 
 from avl_prompts.config.registry import METHODS
 from avl_prompts.data.catalogue import NAMES
-from avl_prompts.experiments.results import INCIDENTAL, Results, meanings, with_absent
+from avl_prompts.experiments.results import INCIDENTAL, Results, backbone_of, meanings, with_absent
 from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.reports.earlier import with_later_figures
 from avl_prompts.reports.labels import label_of
@@ -27,7 +27,8 @@ _PROTOCOL = ("scenario", "tasks", "first_classes", *_CAPTIONED)
 _ORDER = ("class_order", "class_order_seed", "domains")
 # These are named in the caption where all of a table's runs agree, or else beside the method.
 _NOTABLE = ("backbone", "image_size", "epochs", "precision")
-_UNSEEN = {*INCIDENTAL, *_PROTOCOL, *_ORDER, "seed", "data_fingerprint", "analyses", "save_every"}
+_UNSEEN = {*INCIDENTAL, *_PROTOCOL, *_ORDER, "seed", "split_seed", "analyses", "save_every"}
+_UNSEEN |= {"data_fingerprint", "backbone_fingerprint"}
 
 
 def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]:
@@ -52,6 +53,7 @@ def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]
 
 def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> list[Protocol]:
     protocols: dict[tuple[str, str], dict[Path, Results]] = defaultdict(dict)
+    streams: dict[str, dict[Path, Results]] = defaultdict(dict)
     runs = {path: _completed(run, runs.values()) for path, run in with_later_figures(runs).items()}
     for path, run in runs.items():
         stream = [run.settings.get(name) or None for name in _PROTOCOL]
@@ -60,7 +62,15 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
         else:
             stream += [order_of(run), run.task_classes]
         name = json.dumps([data_name(run), run.classes, stream])
-        protocols[name, _images(run, runs.values())][path] = run
+        streams[name][path] = run
+    for name, members in streams.items():
+        # Runs with different test images share a table only if each seed made its own split.
+        by_seed = all(r.settings.get("split_seed") == r.settings["seed"] for r in members.values())
+        for path, run in members.items():
+            images = (
+                _images(run, runs.values()) if by_seed else run.settings.get("data_fingerprint", "")
+            )
+            protocols[name, images][path] = run
     namesakes, found = Counter(name for name, _ in protocols), []
     for (name, images), members in protocols.items():
         protocol = _protocol(members)
@@ -83,7 +93,16 @@ def _completed(run: Results, runs: Iterable[Results]) -> Results:
     agreed = {k: v for own in meant for k, v in own.items() if all(m.get(k, v) == v for m in meant)}
     # The caption names these, and says nothing of one that was not recorded.
     agreed = {flag: value for flag, value in agreed.items() if flag not in _NOTABLE}
-    return replace(run, settings=with_absent(run.settings, agreed))
+    settings = with_absent(run.settings, agreed) | {"backbone": _backbone(run, runs)}
+    return replace(run, settings=settings)
+
+
+def _backbone(run: Results, runs: Iterable[Results]) -> str:
+    """One name for the same weights under several paths, and several for different weights."""
+    own, others = backbone_of(run.settings), [other.settings for other in runs]
+    name = min(other["backbone"] for other in others if backbone_of(other) == own)
+    known = {other.get("backbone_fingerprint") for other in others if other["backbone"] == name}
+    return f"{name} (weights {own[1] or 'unknown'})" if len(known - {None}) > 1 else name
 
 
 def _reads(path: Path) -> bool:

@@ -34,7 +34,7 @@ def label_of(settings: Mapping[str, Any], own: Flat, everyone: Sequence[Flat], u
             namesakes = [other for other in namesakes if f"{group}.enabled" in other]
         others = [usual.get(flag, value), *(other.get(flag) for other in namesakes)]
         always = group in switched or (specs[flag].notable if flag in specs else group and not ours)
-        if always and value != defaults.get(flag, value):
+        if flag == "release" or (always and value != defaults.get(flag, value)):
             shown[flag] = "off" if value is None and ours else value
         elif value is not None and any(other != value for other in others):
             shown[flag] = value

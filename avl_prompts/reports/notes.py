@@ -6,7 +6,9 @@ from avl_prompts.text import printable
 
 
 def notes_of(protocol: Protocol) -> str:
-    machines = dict.fromkeys(run.hardware for v in protocol.variants for run in v.runs)
+    machines = dict.fromkeys(
+        name for v in protocol.variants for run in v.runs for name in run.hardware.split(" and ")
+    )
     sources = dict.fromkeys(row.source for row in rows_of(protocol) if row.source != MEASURED)
     notes = [
         *_repetitions(protocol),

@@ -58,7 +58,6 @@ def write_report(files: Mapping[str, bytes], out: Path, overwrite: bool) -> list
                 raise FileExistsError(
                     f"{path} exists and differs. Choose another --out, or pass --overwrite."
                 )
-    out.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         write_atomically(out / name, content)
     others = sorted(path for path in out.iterdir() if overwrite and path.name not in files)

@@ -12,18 +12,19 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from avl_prompts.storage.files import sole_writer, write_atomically
+from avl_prompts.storage.files import write_atomically
 from avl_prompts.storage.ownership import REPLACEMENT, check_not_the_users, is_ours
 from avl_prompts.storage.packing import pack, unpack
 from avl_prompts.storage.upgrades import upgraded_checkpoint
 from avl_prompts.text import printable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 _TENSOR_FILES = "tensors-" + 16 * "[0-9a-f]" + ".safetensors"
 
 
 def write_checkpoint(folder: Path, state: dict[str, Any]) -> None:
+    """The caller holds the folder, with `sole_writer`."""
     tensors: dict[str, Tensor] = {}
     packed = pack(state, tensors)
     content = safetensors.torch.save(tensors)
@@ -36,18 +37,17 @@ def write_checkpoint(folder: Path, state: dict[str, Any]) -> None:
         "state": packed,
     }
     check_not_the_users(folder / MANIFEST)
-    with sole_writer(folder):
-        is_new = not (folder / name).exists()
-        write_atomically(folder / name, content)
-        try:
-            write_atomically(folder / MANIFEST, json.dumps(manifest, allow_nan=False).encode())
-        except OSError:
-            if is_new:
-                (folder / name).unlink()
-            raise
-        for file in [*folder.glob(_TENSOR_FILES), *folder.glob(f".{_TENSOR_FILES}.partial")]:
-            if file.name != name:
-                file.unlink()
+    is_new = not (folder / name).exists()
+    write_atomically(folder / name, content)
+    try:
+        write_atomically(folder / MANIFEST, json.dumps(manifest, allow_nan=False).encode())
+    except OSError:
+        if is_new:
+            (folder / name).unlink()
+        raise
+    for file in [*folder.glob(_TENSOR_FILES), *folder.glob(f".{_TENSOR_FILES}.partial")]:
+        if file.name != name:
+            file.unlink()
 
 
 def read_checkpoint(folder: str | Path) -> dict[str, Any]:
@@ -78,6 +78,18 @@ def read_checkpoint(folder: str | Path) -> dict[str, Any]:
     if _sha256(content) != digest:
         raise ValueError(f"{file} is truncated or damaged (its checksum differs)")
     return upgraded_checkpoint(unpack(manifest["state"], safetensors.torch.load(content)), version)
+
+
+def read_trained(folder: str | Path) -> dict[str, Any]:
+    """Like `read_checkpoint`, but the folder of a run stands for its model only once it is done."""
+    folder = Path(folder).expanduser()
+    state = read_checkpoint(folder)
+    if is_ours(folder / "run.json") and not (folder / "results.json").exists():
+        raise ValueError(
+            f"The run in {folder} has not finished, so its model may not know all the classes. "
+            f"Finish it with --resume, or name {folder / 'checkpoint'} to use the model as it is."
+        )
+    return state
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -1,13 +1,15 @@
 """Replace a file in one step, and keep two writers out of one folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import SoftFileLease, Timeout
 
 from avl_prompts.storage.ownership import LOCK
+
+_LEASE_SECONDS, _HEARTBEAT_SECONDS = 30, 1
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -26,14 +28,44 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process ends, however that happens."""
+def sole_writer(folder: Path, name: str = "", wait: bool = False) -> Iterator[Callable[[], None]]:
+    """Hold the folder, or only its entry `name`. A folder that this made goes if it stays empty.
+
+    Many clusters' file systems lack `flock`, or apply it to one node only. So the holder keeps
+    renewing a lease, which is taken over once its process has ended on this machine, or has been
+    silent for a while on another. Yields a function that raises if that has happened to this one.
+    """
+    made, path = [p for p in (folder, *folder.parents) if not p.exists()], folder / (LOCK + name)
     folder.mkdir(parents=True, exist_ok=True)
+    lease = SoftFileLease(
+        path, lease_duration=_LEASE_SECONDS, heartbeat_interval=_HEARTBEAT_SECONDS
+    )
+    renewed = _renewed(path)
+
+    def check() -> None:
+        if lease.compromise is not None:
+            raise BlockingIOError(f"{folder / name} was taken over by another command, or removed")
+
     try:
-        lock = FileLock(folder / LOCK).acquire(blocking=False)
+        lease.acquire(
+            timeout=-1 if wait else 2 * _LEASE_SECONDS,
+            cancel_check=lambda: not wait and _renewed(path) not in (renewed, None),
+        )
     except Timeout:
         raise BlockingIOError(
-            f"Another run is writing to {folder}. Wait for it to end, or choose another folder."
+            f"Another command is writing to {folder / name}. Wait for it to end, or choose another "
+            "place."
         ) from None
-    with lock:
-        yield
+    try:
+        yield check
+    finally:
+        lease.release()
+        with suppress(OSError):
+            for empty in made:
+                empty.rmdir()
+
+
+def _renewed(lease: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return lease.stat().st_mtime_ns
+    return None

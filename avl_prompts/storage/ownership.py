@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 EVENTS_SUFFIX = ".avl-prompts"
-LOCK = ".avl-prompts.lock"
+LOCK = ".avl-prompts.lease"
 REPLACEMENT = ".replacement"
 """Within a run's folder, that of a run which will replace it."""
 # How every release has begun each file. A file of ours that is cut short still begins so.
@@ -31,7 +31,9 @@ def check_not_the_users(path: Path) -> None:
 
 
 def holds_our_output(folder: Path) -> bool:
-    """Whether it is the folder of a run, of a checkpoint or of a report."""
+    """Whether it is the folder of a run, of a checkpoint or of a report, or is about to be."""
+    if (folder / LOCK).exists():
+        return True
     if folder.name == "tensorboard" and is_ours(folder.with_name("run.json")):
         return True
     report = all((folder / f"report.{kind}").is_file() for kind in ("md", "csv", "tex"))

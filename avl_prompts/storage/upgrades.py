@@ -1,4 +1,4 @@
-"""Convert what release 0.1.0 stored to the current format."""
+"""Convert what earlier releases stored to the current format."""
 
 import re
 from collections.abc import Iterable
@@ -23,13 +23,37 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
         _gather_options(state)
         _add_what_was_not_stored(state)
         _split_metrics(state["metrics"]["metrics"])
+    if version < 3:
+        _move_schedule(state["settings"])
+        if "DriftLimit" in state["plugins"]:
+            counts = state["weights"].get("head.statistics.counts")
+            state["plugins"]["DriftLimit"] = {"images": 0 if counts is None else int(counts.sum())}
     return state
 
 
 def upgraded_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings in `run.json` or `results.json`, each under the name of its flag."""
-    if "defaults_version" in settings:
+    if "backbone_fingerprint" in settings:
         return settings
+    release = "0.2.0" if "defaults_version" in settings else "0.1.0"
+    settings = settings if "defaults_version" in settings else _named_as_flags(settings)
+    added = {"split_seed": settings.get("seed", 0)}  # The run's seed split a folder.
+    return settings | added | ({"release": release} if _is_corrected_since(settings) else {})
+
+
+def _is_corrected_since(settings: dict[str, Any]) -> bool:
+    """Whether the same settings compute something else today, so that it is no run of today's."""
+    prompts, clip = settings.get("prompts") or {}, settings.get("clip") or {}
+    has_small_tasks = settings.get("shots") or settings.get("first_task_classes")
+    return bool(
+        (prompts.get("schedule") == "epochs" and settings["epochs"] > 1)
+        or {"rank", "threshold", "num_samples"} <= prompts.keys()  # InfLoRA, or a subclass.
+        or clip.get("image_prompt_start") == "uniform"
+        or (prompts.get("drift_limit") and (has_small_tasks or settings["tasks"] > 10))
+    )
+
+
+def _named_as_flags(settings: dict[str, Any]) -> dict[str, Any]:
     method, prompts = str(settings.get("method")), dict(settings.get("prompts") or {})
     settings = settings | {"defaults_version": 1, "prompts": prompts}
     prompts.pop("class_statistics", None)
@@ -45,6 +69,16 @@ def upgraded_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
             if settings.get("consolidate_every"):
                 settings[group]["consolidate_every"] = settings["consolidate_every"]
     return settings
+
+
+def _move_schedule(settings: dict[str, Any]) -> None:
+    """The schedule's plugin held its curve, which is now the strategy's option alone."""
+    plugin = settings["plugins"].get("TaskSchedule", {})
+    by_epoch, cosine = plugin.pop("by_epoch", False), plugin.pop("cosine", False)
+    if by_epoch or cosine or "first_scale" in plugin:
+        settings["options"]["schedule"] = (
+            "epochs" if by_epoch else "cosine" if cosine else "constant"
+        )
 
 
 def _name_plugins(state: dict[str, Any]) -> None:

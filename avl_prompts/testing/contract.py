@@ -62,6 +62,8 @@ class MethodContract:
             usual = {"class_names": COLOURS[:6]}
         usual |= {"train_epochs": 1, "train_mb_size": 8, "evaluator": None, "device": "cpu"}
         usual |= {"precision": "fp32", "backbone": self.backbone()}
+        if "min_first_task" in method.options.specs():
+            usual["min_first_task"] = 0  # The tasks here are tiny.
         own = [name for name in method.default_plugins if not any(_is(p, name) for p in plugins)]
         torch.manual_seed(3)
         all_plugins = [*map(_plugin, own), *plugins]

@@ -1,12 +1,13 @@
 """`train` and `eval`: check what a call is given, and return the metrics of that call alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attributes
 from avl_prompts.backbones.hardware import as_current
 from avl_prompts.config.training import TrainingOptions
+from avl_prompts.data.catalogue import not_images
 from avl_prompts.data.experiences import is_online, with_attributes
 from avl_prompts.data.reader import ImageReader
 from avl_prompts.evaluation.evaluator import new_metrics
@@ -138,5 +139,8 @@ class CheckedCalls(Minibatches):
             setattr(self, name, value)
 
 
-def _as_iterable(experiences: Any) -> Iterable[Any]:
-    return experiences if isinstance(experiences, Iterable) else [experiences]
+def _as_iterable(experiences: Any) -> Iterator[Any]:
+    for experience in experiences if isinstance(experiences, Iterable) else [experiences]:
+        if not hasattr(experience, "origin_stream"):
+            raise TypeError(f"This takes a benchmark's experiences. {not_images(experiences)}")
+        yield experience

@@ -28,7 +28,8 @@ class QueryCache:
         weights = tuple((w.data_ptr(), w._version) for w in backbone.buffers())
         autocast = torch.is_autocast_enabled(backbone.preprocess.mean.device.type)
         preprocess = backbone.preprocess
-        now = weights, preprocess.size, preprocess.test_crop, autocast, backbone.activation
+        resizing = preprocess.size, preprocess.test_crop, preprocess.interpolation
+        now = weights, resizing, autocast, backbone.activation
         if now != self._backbone:
             self._backbone, self._queries, self.size = now, OrderedDict(), 0
 

@@ -22,6 +22,7 @@ from avl_prompts.optimizers import OptimizerState, unnamed
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.snapshot import Snapshot
 from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
+from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.upgrades import by_class_name
 from avl_prompts.training.base import Strategy
 from avl_prompts.training.compatibility import check_fits, inherit_options, stored_settings
@@ -53,7 +54,12 @@ class Saves(Strategy):
                 "will need allow=.",
                 stacklevel=2,
             )
-        distributed.on_main(lambda: write_checkpoint(Path(folder).expanduser(), state))
+
+        def write() -> None:
+            with sole_writer(path := Path(folder).expanduser()):
+                write_checkpoint(path, state)
+
+        distributed.on_main(write)
 
     def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
         """Restore the strategy and torch's random state from a checkpoint, to continue training.

@@ -1,5 +1,8 @@
 """Backbones from files, and timm names that need care."""
 
+import argparse
+
+import numpy as np
 import open_clip
 import pytest
 import timm
@@ -117,3 +120,44 @@ def test_another_librarys_name_points_to_timms(monkeypatch):
 def test_an_absurd_image_size_is_refused_at_once():
     with pytest.raises(ValueError, match="156,250,000 patches"):
         load_vit(tiny_vit(), 100_000)
+
+
+def prefixed(prefix, weights):
+    return {prefix + name: value for name, value in weights.items()}
+
+
+def dino_checkpoint(own, other):
+    return {
+        "student": prefixed("module.backbone.", other),
+        "teacher": prefixed("backbone.", own) | {"head.mlp.0.weight": torch.zeros(2, 2)},
+        "optimizer": {"param_groups": [{"lr": np.float64(1e-6)}]},
+        "args": argparse.Namespace(arch="vit_base"),
+    }
+
+
+def moco_checkpoint(own, other):
+    weights = prefixed("module.base_encoder.", own | {"head.0.weight": torch.zeros(2, 2)})
+    weights |= prefixed("module.momentum_encoder.", other)
+    return {"epoch": 300, "state_dict": weights | {"module.predictor.0.weight": torch.zeros(2)}}
+
+
+@pytest.mark.parametrize("published", [dino_checkpoint, moco_checkpoint])
+def test_a_training_checkpoint_gives_the_copy_that_its_authors_evaluate(published, hub, tmp_path):
+    name = "vit_base_patch16_224.dino"
+    own, other = (timm.create_model(name, seed, num_classes=0).state_dict() for seed in (2, 3))
+    torch.save(published(own, other), tmp_path / "full.pth")
+    assert_close(load_vit(f"{name}@{tmp_path}/full.pth").state_dict(), own)
+
+
+def test_mocos_small_vit_is_not_run_with_timms_heads(tmp_path):
+    torch.save(moco_checkpoint({}, {}), tmp_path / "moco.pth")
+    with pytest.raises(ValueError, match="num_heads=12"):
+        load_vit(f"vit_small_patch16_224.dino@{tmp_path}/moco.pth")
+
+
+def test_a_file_with_other_keys_gets_a_short_remedy(hub, tmp_path):
+    name = "vit_base_patch16_224.dino"
+    torch.save(prefixed("net.", timm.create_model(name).state_dict()), tmp_path / "other.pth")
+    with pytest.raises(ValueError, match="under timm's keys") as refusal:
+        load_vit(f"{name}@{tmp_path}/other.pth")
+    assert len(str(refusal.value)) < 600

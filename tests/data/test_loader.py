@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark, split_online_stream
@@ -77,3 +79,17 @@ def test_images_in_memory_need_no_workers(monkeypatch):
     dataset = split_benchmark(load_images("digits"), 1).train_stream[0].dataset
     monkeypatch.delattr("torch.utils.data.dataloader._MultiProcessingDataLoaderIter")
     assert sum(len(x) for x, *_ in BatchLoader(dataset, 64, num_workers=1)) == len(dataset) > 1024
+
+
+def test_transforms_that_draw_from_any_generator_give_the_same_with_workers(digits):
+    def draws(image):
+        return torch.tensor([torch.rand(()), random.random(), np.random.rand()])
+
+    dataset, outcomes = task(digits, train_transform=draws).dataset, []
+    for workers in (0, 2):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        batches = BatchLoader(dataset, 4, training=True, num_workers=workers)
+        drawn = torch.cat([x for _ in range(2) for x, *_ in batches])
+        outcomes.append([drawn, random.random(), np.random.rand()])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert len(drawn.unique()) == drawn.numel()

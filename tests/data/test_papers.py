@@ -1,6 +1,7 @@
 """Small trees in the real layouts, on disk and from a loopback server."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -146,3 +147,32 @@ def test_a_users_file_under_the_archives_name_is_not_replaced(tmp_path, serve):
     with pytest.raises(ValueError, match="is incomplete, or is not CUB-200"):
         load_images("cub200", download_dir=tmp_path)
     assert ((tmp_path / "CUB_200_2011.tgz").read_text(), server.requests) == ("mine", 0)
+
+
+def test_imagenet_r_keeps_the_split_that_its_folders_have(tmp_path):
+    names = [f"{split}/{wnid}/{split}.jpg" for wnid in WNIDS for split in ("train", "test")]
+    write(tmp_path / "imagenet-r", dict(zip(names, (0, 1, 100, 101), strict=True)), {})
+    data = load_images("imagenet-r", download_dir=tmp_path)
+    assert data.class_names == ["goldfish", "great white shark"]
+    assert (levels(data.train), levels(data.test)) == ([(0, 0), (100, 1)], [(1, 0), (101, 1)])
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_copy_that_lacks_classes_is_refused(name, tmp_path, monkeypatch):
+    LAYOUTS[name](tmp_path)
+    monkeypatch.setitem(ARCHIVES, name, replace(ARCHIVES[name], classes=200))
+    with pytest.raises(ValueError, match=r"has 2 classes, and .* has 200"):
+        load_images(name, download_dir=tmp_path)
+
+
+def test_other_folders_do_not_pass_for_imagenet_r(tmp_path):
+    write(tmp_path / "imagenet-r", {f"{c}/{i}.jpg": 0 for c in ("art", "toy") for i in "12"}, {})
+    with pytest.raises(ValueError, match="art, which is no class of ImageNet-R"):
+        load_images("imagenet-r", download_dir=tmp_path)
+
+
+def test_a_list_in_another_encoding_is_named(tmp_path):
+    imagenet_r(tmp_path)
+    (tmp_path / "test.txt").write_text("n01443537/art_9.jpg", encoding="utf-16")
+    with pytest.raises(ValueError, match=r"test\.txt is not UTF-8"):
+        load_images("imagenet-r", download_dir=tmp_path, test_list=tmp_path / "test.txt")

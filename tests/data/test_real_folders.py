@@ -1,7 +1,9 @@
 """Folders as they come off a phone, a microscope, a network drive or Kaggle."""
 
 import random
+import shutil
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -212,3 +214,38 @@ def test_runs_and_reports_inside_the_folder_are_no_data(tmp_path, backbone_name)
     main(["report", out])
     main(["run", "single", "--data", str(tmp_path), "--out", str(tmp_path), *options[:4]])
     assert load_images(tmp_path).fingerprint() == before
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("seg_train/seg_train", "seg_test/seg_test"), ("trainset", "testset"), ("train/x", "val/x")],
+)
+def test_splits_are_found_under_other_names_and_one_level_down(tmp_path, train, test):
+    write(tmp_path, *(f"{train}/{c}/{i}.png" for c in ("cat", "dog") for i in "123"))
+    write(tmp_path, f"{test}/cat/4.png", f"{test}/dog/4.png", "seg_pred/seg_pred/5.png")
+    data = load_images(tmp_path)
+    assert (data.class_names, len(data.train), len(data.test)) == (["cat", "dog"], 6, 2)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("cars_train", "cars_test"),
+        ("cars_train/cars_train", "cars_test/cars_test"),
+        ("train images", "test images"),
+        ("train2017", "val2017", "masks"),
+        ("train", "test"),
+    ],
+)
+def test_splits_without_classes_are_not_learned_as_classes(tmp_path, folders):
+    write(tmp_path, *(f"{folder}/{i}.png" for folder in folders for i in "12"))
+    with pytest.raises(ValueError, match="training images without class folders"):
+        load_images(tmp_path)
+
+
+def test_heic_without_its_package_is_refused_and_not_skipped(tmp_path, monkeypatch):
+    write(tmp_path, *each("{c}/{i}.png"))
+    shutil.copy(STORED / "red-and-blue.heic", tmp_path / "cat")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ValueError, match=r"red-and-blue\.heic.*pip install pillow-heif"):
+        load_images(tmp_path)

@@ -96,7 +96,7 @@ def test_the_command_replaces_a_file_only_when_told(backbone_name, tmp_path, mon
     for file, cause in (
         ("model.pt2", "--overwrite"),
         ("model.pt", r"\.pt2 or \.onnx"),
-        ("model.onnx", "pip install onnx onnxscript"),
+        ("model.onnx", "pip install onnx 'onnxscript"),
     ):
         with pytest.raises(SystemExit, match=cause):
             main(["export", "run", file])

@@ -96,6 +96,7 @@ def test_a_checkpoint_gives_the_same_probabilities_whatever_it_keeps_of_the_solu
     strategy.save(tmp_path / "solved")
     state = read_checkpoint(tmp_path / "solved")
     assert 0 < state.pop("leverage") < 1
+    (tmp_path / "earlier").mkdir()
     write_checkpoint(tmp_path / "earlier", state)
     first, *others = (load_model(path, backbone=tiny_vit()) for path in tmp_path.iterdir())
     for model in others:

@@ -195,7 +195,6 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--contrast.weight", "nan"], "weight must be a finite number"),
         (["--prompts.top-k", "1"], "does not take --prompts.top-k. It is for l2p, l2p-pgp."),
         (["--prompts.drift-limit", "0"], "drift_limit must be"),
-        (["--scenario", "online", "--prompts.drift-limit", "0.1"], "online has no tasks"),
         (["--prompts.lenghts", "1"], "Did you mean --prompts.lengths?"),
         (["--prompts.layers", "0", "1"], "one length each"),
         (["--baseline.mem-size", "9"], "does not take --baseline.mem-size"),
@@ -224,11 +223,14 @@ def test_bad_input_is_explained_and_writes_nothing(run, out, capsys, options, me
         ([], 0.05),
         (["--prompts.drift-limit", "0.3"], 0.3),
         (["--prompts.drift-limit", "off"], None),
-        (["--scenario", "online"], None),
+        (["--scenario", "online"], 0.05),
     ],
 )
 def test_the_recorded_drift_limit_is_the_one_that_acted(run, out, options, limit):
-    assert run("best", *options)["settings"]["prompts"]["drift_limit"] == limit
+    assert (
+        run("best", "--prompts.min-first-task", "0", *options)["settings"]["prompts"]["drift_limit"]
+        == limit
+    )
     events = EventAccumulator(str(out / "tensorboard")).Reload()
     assert ("Drift_Limit/Kept" in events.Tags()["scalars"]) == (limit is not None)
 

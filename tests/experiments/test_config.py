@@ -180,10 +180,11 @@ def test_a_run_of_the_first_release_is_repeated_and_resumed(run, tmp_path, capsy
     main(["run", "--config", str(stored / "finished/run.json"), "--out", "repeated"])
     main(["run", "--resume", "--out", "resumed"])
     printed = capsys.readouterr().out
-    assert "has the settings and the images" in printed
+    corrected = run == "clip-paper"  # Its image prompt started in another range.
+    assert ("release was '0.1.0'" if corrected else "has the settings and the images") in printed
     assert "Resuming after" in printed
     released = results(stored / "finished")
-    for now in map(results, ("repeated", "resumed")):
+    for now in map(results, ["resumed"] if corrected else ["repeated", "resumed"]):
         assert now["feature_drift"] == pytest.approx(released["feature_drift"], rel=1e-3, abs=1e-5)
         if run != "task-free":  # There the release's head favoured the classes with more images.
             assert now["accuracy_matrix"] == released["accuracy_matrix"]

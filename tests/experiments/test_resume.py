@@ -17,12 +17,13 @@ from avl_prompts.storage.checkpoint import read_checkpoint
 from avl_prompts.storage.files import sole_writer
 
 STREAM = "--scenario task-free --epochs 4 --save-every 5 --consolidate-every 4"
+BEST = "best --statistics.size 32 --prompts.min-first-task 0"
 UNTRAINED = ("zero-shot", "simplecil")
 RUNS = [
     *(method for method in PROMPT_NAMES if method not in ("best", "ranpac", *UNTRAINED)),
     "ranpac --statistics.size 32",
-    "best --statistics.size 32 --prompts.drift-limit 0.001 --prompts.schedule cosine",
-    f"best --statistics.size 32 --projection.threshold 0.6 --contrast.weight 1 {STREAM}",
+    f"{BEST} --prompts.drift-limit 0.001 --prompts.schedule cosine",
+    f"{BEST} --projection.threshold 0.6 --contrast.weight 1 {STREAM}",
     "l2p-pgp --scenario online --consolidate-every 3",
     "clip-pgp --scenario task --clip.context-per task",
 ]
@@ -149,7 +150,10 @@ def test_a_replacement_that_is_cut_short_while_moving_in_is_completed(tmp_path, 
 
 
 def test_two_runs_cannot_write_one_folder(command, tmp_path):
-    with sole_writer(tmp_path / "run"), pytest.raises(SystemExit, match="Another run is writing"):
+    with (
+        sole_writer(tmp_path / "run"),
+        pytest.raises(SystemExit, match="Another command is writing"),
+    ):
         main(command("single"))
     assert not (tmp_path / "run/run.json").exists()
 

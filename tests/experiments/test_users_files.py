@@ -81,7 +81,7 @@ def test_a_saved_model_is_neither_lost_nor_left_in_front_of_a_new_run(command, p
     [
         ("single --scenario online --prompts.first-task-only True", "needs task boundaries"),
         ("naive --scenario online --baseline.masked-loss True", "needs task boundaries"),
-        ("best --statistics.size 1000000", "GiB to solve"),
+        ("best --statistics.size 1000000", "GiB, and this process may take only"),
         ("single --image-size 100000", "patches"),
     ],
 )

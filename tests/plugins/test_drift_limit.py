@@ -1,11 +1,21 @@
 import pytest
 import torch
-from avalanche.benchmarks import split_online_stream
-from helpers import Hooks, colour_benchmark, images_of, make, same_weights, weights_of
+from avalanche.benchmarks import nc_benchmark, split_online_stream
+from helpers import (
+    Hooks,
+    colour_benchmark,
+    colour_images,
+    images_of,
+    labelled,
+    make,
+    same_weights,
+    tiny_vit,
+    weights_of,
+)
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from avl_prompts import BestPrompt, ClassStatisticsPlugin
+from avl_prompts import BestPrompt, ClassStatisticsPlugin, SimpleCIL, load_model
 
 STREAM = colour_benchmark().train_stream
 
@@ -50,13 +60,28 @@ def test_a_task_within_the_limit_is_left_alone():
     assert same_weights(weights_of(free.model), weights_of(limited.model))
 
 
-def test_the_first_task_and_online_streams_are_not_limited():
-    def train(limit):
-        strategy = after_first_task(limit)
-        strategy.train(split_online_stream(STREAM[1:], 8, seed=0))
-        return weights_of(strategy.model)
+def test_the_first_task_is_not_limited():
+    assert same_weights(*(weights_of(after_first_task(limit).model) for limit in (1e-6, None)))
 
-    assert same_weights(train(1e-6), train(None))
+
+def test_each_piece_of_an_online_stream_is_limited():
+    strategy = after_first_task(1e-4)
+    strategy.train(split_online_stream(STREAM[1:], 8, seed=0))
+    logged = strategy.evaluator.get_all_metrics()
+    assert [0 < move <= 1e-4 for move in logged["Drift_Limit/Move"][1]] == [True] * 4
+    assert max(logged["Drift_Limit/Kept"][1]) < 1
+
+
+def test_a_small_task_gets_its_share_of_the_limit_also_after_loading(tmp_path):
+    def build():
+        return make(BestPrompt, drift_limit=1e-3, plugins=[ClassStatisticsPlugin(32)], lr=0.2)
+
+    first, strategy = build(), build()
+    first.train(colour_benchmark(per_class=192).train_stream[0])
+    first.save(tmp_path)
+    strategy.load(tmp_path)
+    strategy.train(STREAM[1])  # 16 of 400 images, which is 0.4 of a tenth.
+    assert 0.2e-3 < strategy.evaluator.get_last_metrics()["Drift_Limit/Move"] <= 0.4e-3
 
 
 def test_other_plugins_see_the_prompt_that_is_kept():
@@ -70,16 +95,39 @@ def test_other_plugins_see_the_prompt_that_is_kept():
     assert_close(statistics.sums[2:4].sum(dim=0).float(), expanded.sum(dim=0), rtol=1e-4, atol=1e-3)
 
 
-def test_a_task_of_one_image_keeps_its_training():
+@pytest.mark.parametrize("images", [1, 8])
+def test_a_task_of_one_class_is_taken_back_whole(images):
     def step(limit):
         strategy, experience = after_first_task(limit), STREAM[1]
-        experience.dataset = experience.dataset.subset([0])
+        own = [i for i, label in enumerate(experience.dataset.targets) if label == 2]
+        experience.dataset = experience.dataset.subset(own[:images])
         start = prompt_of(strategy)
         strategy.train(experience)
         return prompt_of(strategy) - start
 
     assert step(None).any()
-    assert torch.equal(step(1e-3), step(None))
+    assert not step(10).any()
+
+
+@pytest.mark.parametrize(("tasks", "per_class"), [(6, 70), (3, 31)])
+def test_after_too_small_a_first_task_the_recipe_is_the_frozen_backbone(tasks, per_class, tmp_path):
+    train = labelled(*colour_images(per_class=per_class))
+    stream = nc_benchmark(train, train, tasks, task_labels=False, shuffle=False).train_stream
+    best = make(BestPrompt, plugins=[ClassStatisticsPlugin(32)], min_first_task=...)
+    frozen, x = make(SimpleCIL, plugins=[ClassStatisticsPlugin(32)]), colour_images(seed=2)[0]
+    with pytest.warns(UserWarning, match="too little to train a prompt on"):
+        best.train(stream)
+    frozen.train(stream)
+    best.save(tmp_path)
+    for model in (best.model, load_model(tmp_path, backbone=tiny_vit())):
+        assert_close(model(x), frozen.model(x), atol=1e-4, rtol=0)
+
+
+def test_a_first_task_of_64_images_trains_the_prompt():
+    strategy = make(BestPrompt, plugins=[ClassStatisticsPlugin(32)], min_first_task=...)
+    start = prompt_of(strategy)
+    strategy.train(colour_benchmark(per_class=32).train_stream[0])
+    assert (prompt_of(strategy) != start).any()
 
 
 def test_noise_in_a_datasets_transform_does_not_pass_for_drift():

@@ -90,7 +90,6 @@ def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
         ({"prompts": {"drift_limit": 0.05}}, "best"),
         ({"prompts": {"drift_limit": None}}, "best (prompts.drift_limit=off)"),
         ({"statistics": {"enabled": False}}, "best (statistics.enabled=False)"),
-        ({"prompts": {"drift_limit": None}, "scenario": "online"}, "best"),
         (
             {"prompts": {"drift_limit": 0.05, "first_task_only": True}},
             "best (prompts.first_task_only=True)",

@@ -32,7 +32,7 @@ def test_a_checkpoint_is_json_and_safetensors(tmp_path):
     write_checkpoint(tmp_path, {"a": shared, "b": [shared.T, math.nan]})
     manifest = json.loads((tmp_path / "checkpoint.json").read_text())
     tensors = safetensors.torch.load_file(tmp_path / manifest["tensors"]["file"])
-    assert (manifest["format_version"], tensors["b/0"].tolist()) == (2, shared.T.tolist())
+    assert (manifest["format_version"], tensors["b/0"].tolist()) == (3, shared.T.tolist())
     assert math.isnan(read_checkpoint(tmp_path)["b"][1])
     with pytest.raises(TypeError, match="Cannot save a/0, a object"):
         write_checkpoint(tmp_path, {"a": [object()]})
@@ -60,7 +60,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch, good_
         ("*.json", lambda data: data[:50], r"checkpoint\.json is truncated"),
         ("*.json", lambda data: b"", r"checkpoint\.json is truncated"),
         ("*.json", lambda data: data.replace(b"123456789", b"1"), "checksum differs"),
-        ("*.json", lambda data: b'{"format_version": 3}', "in format 3.*Install a newer"),
+        ("*.json", lambda data: b'{"format_version": 4}', "in format 4.*Install a newer"),
         ("*.safetensors", lambda data: data[:-1], r"safetensors is truncated"),
         ("*.safetensors", lambda data: data[:-1] + b"x", "damaged"),
     ],

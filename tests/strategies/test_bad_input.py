@@ -1,8 +1,11 @@
+import pickle
+
 import pytest
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import SupervisedPlugin
+from avalanche.training.plugins import LwFPlugin
 from helpers import (
     METHODS,
     Hooks,
@@ -16,7 +19,16 @@ from helpers import (
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from avl_prompts import L2P, DualPrompt, GradientProjectionPlugin, SinglePrompt, baselines
+from avl_prompts import (
+    L2P,
+    DualPrompt,
+    GradientProjectionPlugin,
+    SinglePrompt,
+    baselines,
+    load_images,
+    run,
+    split_benchmark,
+)
 
 
 def stream_of(*parts):
@@ -27,6 +39,9 @@ def stream_of(*parts):
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
+        (L2P, {"pixel_mean": 127.5}, r"pixel_mean must be numbers for pixels in \[0, 1\]"),
+        (L2P, {"pixel_std": (1, 0, 1)}, "pixel_std must be numbers"),
+        (L2P, {"pixel_std": (1, 1)}, "one for each of 3 channels"),
         (L2P, {"top_k": 11}, r"top_k \(11\) cannot exceed pool_size \(10\)"),
         (L2P, {"prompt_length": 0}, "prompt_length"),
         (L2P, {"key_loss_weight": -1}, "key_loss_weight"),
@@ -172,3 +187,38 @@ def test_a_baseline_trains_only_what_the_user_left_trainable():
     after = weights_of(strategy.model.backbone.vit)
     moved = {name for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"blocks.1.attn.qkv.down.weight", "blocks.1.attn.qkv.up.weight"}
+
+
+def test_a_dataset_of_another_library_gets_a_remedy(tmp_path):
+    class DatasetDict(dict):
+        pass
+
+    data = DatasetDict(train=[{"image": torch.zeros(3, 16, 16), "label": 0}])
+    for call in (load_images, make(L2P).train, make(L2P).eval, lambda d: split_benchmark(d, 2)):
+        with pytest.raises(TypeError, match="For a DatasetDict, save its images"):
+            call(data)
+    with pytest.raises(TypeError, match="For a DatasetDict"):
+        run("best", data=data, out=tmp_path)
+
+
+class MyLwF(LwFPlugin):
+    pass
+
+
+def test_an_adapted_subclass_of_avalanches_plugin_is_pickled_as_it_is():
+    make(L2P, plugins=[plugin := MyLwF(alpha=3)])
+    again = pickle.loads(pickle.dumps(plugin))
+    assert (type(again), again.lwf.alpha) == (type(plugin), 3)
+    assert isinstance(again, MyLwF)
+
+
+def test_floats_in_the_range_of_pixels_are_augmented_for_a_model_that_takes_that_range():
+    x, y = colour_images()
+
+    def learned(images):
+        torch.manual_seed(0)
+        strategy = make(SinglePrompt, pixel_mean=0, pixel_std=1)
+        strategy.train(stream_of((images, y)))
+        return weights_of(strategy.model)
+
+    assert same_weights(learned(x / 255), learned(x))
