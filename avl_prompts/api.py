@@ -11,11 +11,11 @@ from rich.console import Console
 from avl_prompts.data.catalogue import NAMES, check_source
 from avl_prompts.experiments import runner
 from avl_prompts.experiments.comparison import Plan
+from avl_prompts.experiments.config import RunConfig
 from avl_prompts.experiments.display import result_table
-from avl_prompts.experiments.planning import plan_comparison, plan_run
-from avl_prompts.experiments.request import Named, dotted
+from avl_prompts.experiments.plan import plan_comparison, plan_run
+from avl_prompts.experiments.request import Named, read_keywords
 from avl_prompts.experiments.results import Results
-from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.stored import refuse_users_comparison, write_comparison
 from avl_prompts.experiments.winners import Winner, winners_of
 from avl_prompts.reports import formats
@@ -60,7 +60,9 @@ def run(
     Returns:
         The contents of the run's `results.json`.
     """
-    return show_run(plan_run(method, _flags(data=data, out=out, **options), config))
+    return show_run(
+        plan_run([method] if method else [], _flags(data, out=out, config=config, **options))
+    )
 
 
 def compare(
@@ -96,14 +98,16 @@ def compare(
     """
     entries = [methods] if isinstance(methods, str | type) else methods
     options |= {"seeds": seeds, "class_order_seeds": class_order_seeds, "grid": grid}
-    return show_comparison(plan_comparison(entries, _flags(data=data, out=out, **options), config))
+    return show_comparison(
+        plan_comparison(entries, _flags(data, out=out, config=config, **options))
+    )
 
 
-def show_run(settings: RunSettings) -> Results:
+def show_run(config: RunConfig) -> Results:
     console = terminal()
-    results = runner.run(settings, console)
+    results = runner.run(config, console)
     console.print(result_table(results))
-    console.print(f"Results and TensorBoard events are in {settings.out}", soft_wrap=True)
+    console.print(f"Results and TensorBoard events are in {config.run.out}", soft_wrap=True)
     return results
 
 
@@ -144,4 +148,6 @@ def _flags(data: Any, device: Any = None, **options: Any) -> dict[str, Any]:
         check_source(data, None)
     if isinstance(data, PathLike) and fspath(data) in NAMES:  # `Path` drops a leading "./".
         data = f"./{fspath(data)}"
-    return dotted(options | {"data": data, "device": None if device is None else str(device)})
+    return read_keywords(
+        options | {"data": data, "device": None if device is None else str(device)}
+    )

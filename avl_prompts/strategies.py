@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from avl_prompts.config import methods, rivals
 from avl_prompts.data.names import check_names_follow
-from avl_prompts.methods.clip import CLIPModel
-from avl_prompts.methods.coda import CODAModel
-from avl_prompts.methods.dualprompt import DualPromptModel
-from avl_prompts.methods.inflora import InfLoRAModel
-from avl_prompts.methods.l2p import L2PModel
-from avl_prompts.methods.ranpac import RanPACModel
-from avl_prompts.methods.simplecil import SimpleCILModel
-from avl_prompts.methods.single import SinglePromptModel
+from avl_prompts.methods import clip, coda, dualprompt, inflora, l2p, ranpac, simplecil, single
+from avl_prompts.methods.clip.model import CLIPModel
+from avl_prompts.methods.coda.model import CODAModel
+from avl_prompts.methods.dualprompt.model import DualPromptModel
+from avl_prompts.methods.inflora.model import InfLoRAModel
+from avl_prompts.methods.l2p.model import L2PModel
+from avl_prompts.methods.ranpac.model import RanPACModel
+from avl_prompts.methods.simplecil.model import SimpleCILModel
+from avl_prompts.methods.single.model import SinglePromptModel
 from avl_prompts.plugins.class_statistics import ClassStatisticsPlugin
 from avl_prompts.plugins.schedule import TaskSchedule
 from avl_prompts.training.template import PromptTemplate
@@ -47,7 +47,7 @@ class L2P(PromptTemplate):
     2022.
     """
 
-    Model, Options = L2PModel, methods.L2POptions
+    Model, Options = L2PModel, l2p.L2POptions
 
 
 class DualPrompt(PromptTemplate):
@@ -60,7 +60,7 @@ class DualPrompt(PromptTemplate):
     Learning](https://arxiv.org/abs/2204.04799), ECCV 2022.
     """
 
-    Model, Options = DualPromptModel, methods.DualPromptOptions
+    Model, Options = DualPromptModel, dualprompt.DualPromptOptions
     PAPER: Mapping[str, Any] = MappingProxyType({"keys": "learned"})
     """The keywords that give the paper's method, which learns its keys."""
 
@@ -73,8 +73,8 @@ class SinglePrompt(_Scheduled):
     Contrastive Prompt for Continual Learning".
     """
 
-    Model, Options = SinglePromptModel, methods.SinglePromptOptions
-    options: methods.SinglePromptOptions
+    Model, Options = SinglePromptModel, single.SinglePromptOptions
+    options: single.SinglePromptOptions
 
 
 class BestPrompt(SinglePrompt):
@@ -85,8 +85,8 @@ class BestPrompt(SinglePrompt):
     no images. It takes the keywords of `PromptTemplate` and the fields of `BestPromptOptions`.
     """
 
-    Options = methods.BestPromptOptions
-    options: methods.BestPromptOptions
+    Options = single.BestPromptOptions
+    options: single.BestPromptOptions
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
         adds = self.options.class_statistics
@@ -105,11 +105,11 @@ class CLIPPrompt(PromptTemplate):
     Learning](https://openreview.net/forum?id=EH2O3h7sBI), ICLR 2024.
     """
 
-    Model, Options = CLIPModel, methods.CLIPOptions
-    PAPER = methods.CLIPOptions.PAPER
+    Model, Options = CLIPModel, clip.CLIPOptions
+    PAPER = clip.CLIPOptions.PAPER
     """The keywords that give the authors' settings, as `preset="paper"` does."""
     default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9))
-    options: methods.CLIPOptions
+    options: clip.CLIPOptions
     model: CLIPModel
 
     def __init__(self, **keywords: Any) -> None:
@@ -149,7 +149,7 @@ class ZeroShotCLIP(CLIPPrompt):
     Supervision](https://arxiv.org/abs/2103.00020), ICML 2021.
     """
 
-    Options = methods.ZeroShotOptions
+    Options = clip.ZeroShotOptions
 
 
 class CODAPrompt(_Scheduled):
@@ -162,7 +162,7 @@ class CODAPrompt(_Scheduled):
     Continual Learning](https://arxiv.org/abs/2211.13218), CVPR 2023.
     """
 
-    Model, Options = CODAModel, rivals.CODAOptions
+    Model, Options = CODAModel, coda.CODAOptions
 
 
 class SimpleCIL(PromptTemplate):
@@ -174,7 +174,7 @@ class SimpleCIL(PromptTemplate):
     and Adaptivity are All You Need](https://arxiv.org/abs/2303.07338), IJCV 2024.
     """
 
-    Model, Options = SimpleCILModel, rivals.SimpleCILOptions
+    Model, Options = SimpleCILModel, simplecil.SimpleCILOptions
 
 
 class RanPAC(_Scheduled):
@@ -188,11 +188,11 @@ class RanPAC(_Scheduled):
     Learning](https://arxiv.org/abs/2307.02251), NeurIPS 2023.
     """
 
-    Model, Options = RanPACModel, rivals.RanPACOptions
+    Model, Options = RanPACModel, ranpac.RanPACOptions
     default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4))
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        size = rivals.RanPACOptions.PRESETS["always"]["statistics.size"]
+        size = ranpac.RanPACOptions.PRESETS["always"]["statistics.size"]
         return super().with_own_plugins(_with_statistics(plugins, size))
 
 
@@ -206,4 +206,4 @@ class InfLoRA(_Scheduled):
     Learning](https://arxiv.org/abs/2404.00228), CVPR 2024.
     """
 
-    Model, Options = InfLoRAModel, rivals.InfLoRAOptions
+    Model, Options = InfLoRAModel, inflora.InfLoRAOptions

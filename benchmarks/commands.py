@@ -22,7 +22,8 @@ from PIL import Image
 
 import avl_prompts
 from avl_prompts import cli
-from avl_prompts.config.registry import METHODS, imported
+from avl_prompts.config.method import imported
+from avl_prompts.config.registry import METHODS
 
 _TRAIN, _TEST, _TASKS = 8, 4, 2
 

@@ -15,10 +15,10 @@ import tyro
 from rich.console import Console
 from tyro.conf import Positional
 
-from avl_prompts.cli.arguments import parse
+from avl_prompts.cli import parse
+from avl_prompts.experiments.config import RunConfig
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.runner import run_all
-from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.reports.published import Published, published
 from avl_prompts.reports.rows import deviation, mean
 from avl_prompts.reports.tables import with_deviation
@@ -85,7 +85,7 @@ def row(cell: Published, runs: list[Results]) -> str:
 
 def main() -> None:
     rerun, extra = tyro.cli(Rerun, return_unknown_args=True)
-    plans: list[tuple[Published, list[RunSettings]]] = []
+    plans: list[tuple[Published, list[RunConfig]]] = []
     for cell in cells_of(rerun):
         words = [*arguments(cell, rerun.out), *extra]
         plans.append((cell, parse(["compare", *words])))
@@ -97,7 +97,7 @@ def main() -> None:
     finished, failed = run_all([run for _, runs in plans for run in runs], console)
     print(f"| {' | '.join(_HEADER)} |\n{'|---' * len(_HEADER)}|")
     for cell, runs in plans:
-        print(row(cell, [finished[run.out] for run in runs if run.out in finished]))
+        print(row(cell, [finished[run.run.out] for run in runs if run.run.out in finished]))
     if failed:
         raise SystemExit("\n".join(f"{path}: {error}" for path, error in failed.items()))
 

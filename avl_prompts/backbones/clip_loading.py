@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from avl_prompts.backbones.weights import in_brief, split_file
-from avl_prompts.config.methods import DEFAULT_CLIP
+from avl_prompts.config.training import DEFAULT_CLIP
 
 _VOCABULARY = 49408
 # A built model does not record where its weights came from, so OpenAI's ViT-B/32, B/16 and L/14

@@ -9,9 +9,24 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from avl_prompts.cli.arguments import parse
-from avl_prompts.experiments.settings import RunSettings
+import tyro
+
+from avl_prompts import __version__
+from avl_prompts.cli.help import TRAINING_COMMANDS, help_of, without_none_defaults
+from avl_prompts.cli.model import COMMANDS
+from avl_prompts.cli.report import Report
+from avl_prompts.experiments.comparison import Plan
+from avl_prompts.experiments.config import RunConfig
+from avl_prompts.experiments.plan import plan_comparison, plan_run
+from avl_prompts.experiments.request import read_words
 from avl_prompts.text import as_command
+
+_DESCRIPTION = """Prompt methods for continual learning.
+
+To begin: avl-prompts run best --data digits --preset small --out runs/first
+
+avl-prompts COMMAND --help shows a command's options, and avl-prompts --version the version."""
+_TRAINING = {"run": plan_run, "compare": plan_comparison}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -33,11 +48,27 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
 
 
+def parse(words: Sequence[str]) -> Any:
+    """A `RunConfig` for `run`, a `Plan` for `compare`, and otherwise the command's arguments."""
+    name, wants_help = "".join(words[:1]), bool({"-h", "--help"} & {*words})
+    if name == "--version" or (name in _TRAINING and wants_help):
+        print(help_of(name, words[1:]) if name in _TRAINING else f"avl-prompts {__version__}")
+        raise SystemExit(0)
+    if name in _TRAINING:
+        return _TRAINING[name](*read_words(words[1:]))
+    commands: dict[str, Any] = {**TRAINING_COMMANDS, "report": Report, **COMMANDS}
+    if wants_help and name in commands:
+        commands[name] = without_none_defaults(commands[name])
+    return tyro.extras.subcommand_cli_from_dict(
+        commands, prog="avl-prompts", description=_DESCRIPTION, args=words
+    )
+
+
 def _dispatch(args: list[str]) -> None:
     match arguments := parse(args):  # Each command then loads only the libraries that it needs.
-        case list():
+        case Plan():
             import_module("avl_prompts.api").show_comparison(arguments)
-        case RunSettings():
+        case RunConfig():
             import_module("avl_prompts.api").show_run(arguments)
         case _:
             arguments.execute()

@@ -5,25 +5,44 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, fields, make_dataclass
+from dataclasses import dataclass, field, fields, make_dataclass
 from functools import cache, partial
-from itertools import pairwise
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import docstring_parser
 import tyro
 
+from avl_prompts.config.method import PLUGINS, Method
 from avl_prompts.config.options import as_typed, wide_defaults
-from avl_prompts.config.registry import PLUGINS, Method, method_names
+from avl_prompts.config.registry import method_names
 from avl_prompts.config.training import PromptOptions
-from avl_prompts.experiments.flags import GENERAL, parsed, type_of, why_refused
-from avl_prompts.experiments.parsing import is_entry, split_dotted
-from avl_prompts.experiments.presets import with_presets
-from avl_prompts.experiments.request import Entry, read_entry
-from avl_prompts.experiments.settings import RunSettings
-from avl_prompts.experiments.values import alternatives, as_words, is_list
+from avl_prompts.config.values import alternatives, as_words, is_list
+from avl_prompts.experiments.config import (
+    GENERAL,
+    SWITCHES,
+    RunOptions,
+    unchecked_config,
+    why_refused,
+)
+from avl_prompts.experiments.request import UNGROUPED, CommandOptions, Entry, read_entry, read_words
 
+
+@dataclass
+class Run:
+    """Train one method on a stream of tasks, and evaluate it after each."""
+
+
+@dataclass
+class Compare:
+    """Run several methods and seeds on one stream, or tune their options over a grid.
+
+    To give one method its own options, put them in quotes with its name, as in "ewc --lr 3e-5".
+    Runs that have already finished in --out are not repeated.
+    """
+
+
+TRAINING_COMMANDS = {"run": Run, "compare": Compare}
 _EXAMPLES = {
     "run": """\
   avl-prompts run best --data digits --preset small --out runs/first
@@ -41,20 +60,23 @@ _GRID = (
     "each method."
 )
 _SWITCH = "Add this plugin to the method. With True, --help also lists its options."
-_FIRST = ("data", "out", "config", "seed", "seeds", "class_order_seeds")
-_METHODS_OWN = {"backbone", *PromptOptions.flags()} - {"device", "precision", "compile"}
+_FIRST = {
+    "run": ("data", "out", "config", "seed"),
+    "compare": ("data", "out", "config", "seeds", "class_order_seeds"),
+}
 _Defaults = Mapping[Method, Mapping[str, Any]]
 
 
-def help_of(command: type, words: Sequence[str]) -> str:
-    """argparse only lays it out."""
-    name, defaults = command.__name__.lower(), _named_methods(command, words)
+def help_of(name: str, words: Sequence[str]) -> str:
+    """For the command `name`. argparse only lays it out."""
+    named, flags = read_words([word for word in words if word not in ("-h", "--help")])
+    defaults = {entry.method: _defaults(entry, flags) for entry in map(read_entry, named)}
     methods = "METHOD..." if name == "compare" else "METHOD"
     about = (
         f"METHOD is {', '.join(method_names())}, or your own as FILE.py:CLASS. Name one before "
         "--help to see its own options and defaults."
     )
-    text = f"{command.__doc__} {'' if defaults else about}"
+    text = f"{TRAINING_COMMANDS[name].__doc__} {'' if defaults else about}"
     parser = argparse.ArgumentParser(
         usage=f"avl-prompts {name} {methods} --data DATA --out DIR [OPTIONS]",
         description=textwrap.fill(" ".join(text.split()), 78, break_on_hyphens=False),
@@ -63,10 +85,10 @@ def help_of(command: type, words: Sequence[str]) -> str:
         add_help=False,
     )
     section = cache(parser.add_argument_group)
-    for flag, kind, text, default in _rows(command, defaults):
+    for flag, kind, text, default in _rows(name, defaults):
         group, _, option = flag.rpartition(".")
         title = "plugins" if option == "enabled" else f"{group} options".strip()
-        is_switch = kind is bool and not group
+        is_switch = flag in SWITCHES
         form: Any = {"action": "store_true"} if is_switch else {"metavar": _metavar(kind)}
         text = f"{text} (default: {default})" if default and not is_switch else text
         section(title).add_argument(as_typed(flag), help=text.replace("%", "%%"), **form)
@@ -96,53 +118,42 @@ def without_none_defaults(command: type) -> type:
     )
 
 
-def _named_methods(command: type, words: Sequence[str]) -> _Defaults:
-    valued = {as_typed(own.name) for own in fields(command) if own.type is not bool}
-    parts = [part for w in words for part in (w.split("=", 1) if w.startswith("--") else [w])]
-    pairs = list(pairwise(["", *parts]))
-    context = {k[2:]: v for k, v in pairs if k in ("--data", "--preset", "--scenario")}
-    entries = [read_entry(word) for last, word in pairs if last not in valued and is_entry(word)]
-    return {e.method: _defaults(e, context, split_dotted(words)[1]) for e in entries}
-
-
-def _rows(command: type, defaults: _Defaults) -> Iterator[tuple[str, Any, str, str]]:
+def _rows(command: str, defaults: _Defaults) -> Iterator[tuple[str, Any, str, str]]:
     """Each flag that a named method takes, with its type, its description and its default."""
-    declared = {own.name: own for own in fields(command) if not own.name.startswith("method")}
-    grouped = [flag for own in defaults.values() for flag in own if "." in flag]
-    for flag in dict.fromkeys([*(k for k in _FIRST if k in declared), *declared, *grouped]):
+    first, grouped = _FIRST[command], [k for own in defaults.values() for k in own if "." in k]
+    for flag in dict.fromkeys([*first, *(k for k in GENERAL if k != "seed"), *grouped]):
         takers = {method: own for method, own in defaults.items() if flag in own}
-        if defaults and not takers and flag not in _FIRST:
+        if flag in first or (flag in GENERAL and not defaults):
+            is_shown = flag not in ("data", "out", *PromptOptions.flags())
+            default = _shown(UNGROUPED[flag].default) if is_shown else ""
+        elif takers:
+            default = _by_method(flag, takers, len(defaults))
+        else:
             continue
-        if flag in _METHODS_OWN or flag not in declared:
-            default = _by_method(flag, takers, len(defaults)) if defaults else ""
-        else:
-            default = "" if flag in ("data", "out") else _shown(declared[flag].default)
-        if flag in declared:
-            yield flag, declared[flag].type, _descriptions(command)[flag], default
-        else:
-            method = next(iter(takers))
-            yield flag, type_of(method, flag), _description(method, flag), default
+        method = next(iter(takers), None)
+        spec = UNGROUPED[flag] if method is None or flag in UNGROUPED else method.specs()[flag]
+        yield flag, spec.type, _description(method, flag), default
 
 
-def _defaults(entry: Entry, context: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults(entry: Entry, typed: Mapping[str, Any]) -> dict[str, Any]:
     """What each flag that the method takes would be, for that data, preset and scenario."""
     method = entry.method
-    switches = {
-        flag: parsed(method, flag, value)
+    context = {
+        flag: value
         for flag, value in {**typed, **entry.flags}.items()
-        if flag.endswith(".enabled") and not why_refused(method, flag)
+        if flag in ("data", "preset", "scenario") or flag.endswith(".enabled")
+        if not why_refused(method, flag)
     }
-    given: Any = {"data": "", "out": "", **context}
-    settings = with_presets(RunSettings(method=method, options=switches, **given))
-    found = dict.fromkeys(GENERAL) | method.defaults()
-    found |= method.options.of(settings.keywords()).by_flag()
-    found |= {flag: value for flag, value in settings.flags().items() if flag not in switches}
+    config = unchecked_config(method, context)
+    found = {flag: spec.default for flag, spec in GENERAL.items()} | method.defaults()
+    found |= method.options.of(config.options).by_flag()
+    found |= {flag: value for flag, value in config.flags.items() if flag not in context}
     for flag, value in wide_defaults(method.specs()).items():
-        if flag not in settings.flags() and settings.preset != "small":
+        if flag not in config.flags and config.run.preset != "small":
             found[flag] = f"{value}, or {found[flag]} below ViT-B's width"
-    if not settings.stream.has_tasks:
-        found["batch_size"] = settings.batch_size or "by the stream's length"
-    hidden = tuple(f"{plugin}." for plugin in PLUGINS.keys() - settings.plugins)
+    if not config.scenario.has_tasks:
+        found["batch_size"] = config.flags.get("batch_size", "by the stream's length")
+    hidden = tuple(f"{plugin}." for plugin in PLUGINS.keys() - config.plugins)
     return {
         flag: value
         for flag, value in found.items()
@@ -171,10 +182,22 @@ def _metavar(kind: Any) -> str:
         return "|".join(map(str, get_args(kind)))
     if is_list(kind):
         return f"{_metavar(get_args(kind)[0])}..."
-    return "True|False" if kind is bool else getattr(kind, "__name__", "VALUE").upper()
+    return (
+        "True|False"
+        if kind is bool
+        else getattr(kind, "__name__", "Any").replace("Any", "str").upper()
+    )
 
 
-def _description(method: Method, flag: str) -> str:
+def _description(method: Method | None, flag: str) -> str:
+    for own in (RunOptions, CommandOptions):
+        if flag in own.flags():
+            return _descriptions(own)[flag]
+    if method is None or flag in GENERAL:  # Only the first sentence holds outside Python too.
+        return (
+            _descriptions(PromptOptions)[PromptOptions.flags()[flag]].split(". ")[0].rstrip(".")
+            + "."
+        )
     group = flag.split(".")[0]
     options: Any = PLUGINS[group][0] if group in PLUGINS else method.options
     name = options.flags().get(flag)

@@ -30,12 +30,15 @@ class Spec:
         grows: Whether the option may be larger than in a checkpoint.
         absent: The value to assume for a stored file that lacks the option. By default it is the
             option's default.
-        first_default: The default of release 0.1.0, where it differs. A run of that release resumes
-            with it, and `load` takes the checkpoint's value unless the user has set one.
+        inherits: Whether `load` takes the checkpoint's value if the user has set none. This suits
+            an option whose default has changed.
         wide_default: The default on a ViT that is at least as wide as ViT-B, where it differs.
-            Here too, `load` takes the checkpoint's value unless the user has set one.
+            Such an option also `inherits`.
         flag: The dotted name on the command line and in `results.json`, or None for no flag.
         notable: Whether a report names the option beside the method when it is not at its default.
+        shapes: What the option changes: the "model", the "protocol" that the model is tested in, or
+            "nothing", which is the default for an incidental option. Runs of different protocols
+            share no table and do not compete in a sweep.
     """
 
     type: Any
@@ -45,9 +48,10 @@ class Spec:
     check: Callable[..., None] | None = None
     grows: bool = False
     absent: Any = ...
-    first_default: Any = ...
+    inherits: bool = False
     wide_default: Any = ...
     notable: bool = False
+    shapes: Literal["model", "protocol", "nothing"] = "model"
 
 
 def wide_defaults(specs: Mapping[str, Spec], width: int = WIDE) -> dict[str, Any]:
@@ -121,9 +125,9 @@ class Options:
     @classmethod
     def inherited(cls, given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
         """The values that a checkpoint's options `saved` impose on a user who has set `given`."""
-        changed = [name for name, spec in cls.specs().items() if spec.first_default is not ...]
-        changed += wide_defaults(cls.specs())
-        return {name: saved[name] for name in changed if name in saved and name not in given}
+        names = [name for name, spec in cls.specs().items() if spec.inherits]
+        names += wide_defaults(cls.specs())
+        return {name: saved[name] for name in names if name in saved and name not in given}
 
     def values(self) -> dict[str, Any]:
         """The values by name, in their JSON form and without the incidental options."""
@@ -181,13 +185,15 @@ def _specs(cls: type[Options]) -> dict[str, Spec]:
         }:
             raise TypeError(f"{base.__name__}.{name} needs a type, as in `{name}: float = ...`")
     for own in fields(cls):
-        said: dict[str, Any] = {"flag": f"{cls.GROUP}.{own.name}"}
+        said: dict[str, Any] = {"flag": f"{cls.GROUP}.{own.name}".lstrip(".")}
         for base in reversed(cls.__mro__):
             if declared := vars(base).get("__dataclass_fields__", {}).get(own.name):
                 said |= {"wide_default": ..., **declared.metadata}
         default = own.default if own.default_factory is MISSING else own.default_factory()
         if default is MISSING:
             raise TypeError(f"The option {own.name} of {cls.__name__} needs a default")
+        if said.get("kind") == "incidental":
+            said.setdefault("shapes", "nothing")
         specs[own.name] = Spec(types[own.name], default, **said)
         check_choice("kind", specs[own.name].kind, get_args(Kind))
     return specs

@@ -28,7 +28,7 @@ class ProjectionOptions(StageOptions):
     """How patch tokens and prompts are combined. "stacked" protects both. "summed" protects only
     their sum, as the PGP paper does. "random" is a control, with as many directions as
     "stacked"."""
-    protect_values: bool = option(False, first_default=True)
+    protect_values: bool = option(False, inherits=True)
     """Protect value prefixes as well as key prefixes. This lowers drift, and costs accuracy."""
     project_step: bool = True
     """Project the optimizer's step as well as the gradient. The PGP paper projects only the

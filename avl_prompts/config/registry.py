@@ -4,119 +4,31 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
-from avl_prompts.config import baselines, methods, plugins, rivals
-from avl_prompts.config.options import Options, Spec, nearest
-from avl_prompts.config.training import PromptOptions, TrainingOptions
+from avl_prompts.config import baselines
+from avl_prompts.config.method import Method, file_of
+from avl_prompts.config.options import nearest
+from avl_prompts.config.training import TrainingOptions
 
 ENTRY_POINTS = "avl_prompts.methods"
-PLUGINS: dict[str, tuple[type[Options], str]] = {
-    "projection": (plugins.ProjectionOptions, "avl_prompts:GradientProjectionPlugin"),
-    "contrast": (plugins.ContrastOptions, "avl_prompts:PromptContrastPlugin"),
-    "statistics": (plugins.StatisticsOptions, "avl_prompts:ClassStatisticsPlugin"),
-}
-
-
-@dataclass(frozen=True)
-class Method:
-    """`strategy` and `model` are classes, or for our methods their import paths."""
-
-    name: str
-    options: type[TrainingOptions]
-    strategy: Any
-    model: Any = None
-    plugins: tuple[str, ...] = ()
-    """Those that the name adds to the strategy."""
-    sha256: str | None = None
-    """Of a user's code when its class was first met, since later edits are not what runs."""
-
-    @property
-    def is_ours(self) -> bool:
-        return isinstance(self.strategy, str)
-
-    @property
-    def is_baseline(self) -> bool:
-        return not issubclass(self.options, PromptOptions)
-
-    @property
-    def default_plugins(self) -> tuple[str, ...]:
-        return (*self.plugins, *self.options.PLUGINS)
-
-    @property
-    def file(self) -> Path | None:
-        """Where a user's method is defined, unless that was typed in."""
-        return None if self.is_ours else _file_of(self.strategy)
-
-    @property
-    def defined_in(self) -> str | None:
-        """The name of the file or module of a user's method, which tells namesakes apart."""
-        if self.is_ours:
-            return None
-        return self.file.stem if self.file else self.strategy.__module__
-
-    def plugins_with(self, flags: Mapping[str, Any]) -> list[str]:
-        """Any flag of a plugin adds it, unless its `enabled` is False."""
-        wanted = {*self.default_plugins, *(flag.partition(".")[0] for flag in flags)}
-        return [name for name in PLUGINS if flags.get(f"{name}.enabled", name in wanted)]
-
-    def defaults(self) -> dict[str, Any]:
-        """By flag, as `results.json` would hold them."""
-        values = {flag: spec.default for flag, spec in self.specs().items()}
-        return values | self.options().by_flag()
-
-    def absent(self) -> dict[str, Any]:
-        """By flag, what a record that lacks it meant, where that is not its default."""
-        return {k: spec.absent for k, spec in self.specs().items() if spec.absent is not ...}
-
-    def specs(self) -> dict[str, Spec]:
-        """By flag: its own options, and those of the plugins that it can take."""
-        useless = PLUGINS if self.is_baseline else self.options.USELESS_PLUGINS
-        groups = [self.options, *(PLUGINS[name][0] for name in PLUGINS if name not in useless)]
-        specs = {flag: g.specs()[name] for g in groups for flag, name in g.flags().items()}
-        for group in groups[1:]:
-            flag = f"{group.GROUP}.enabled"
-            specs[flag] = Spec(bool, group.GROUP in self.default_plugins, flag)
-        return specs
-
-
-def imported(target: Any) -> Any:
-    return resolve_name(target) if isinstance(target, str) else target
-
-
-def _prompt(name: str, options: Any, strategy: str, model: str) -> Method:
-    return Method(name, options, f"avl_prompts:{strategy}", f"avl_prompts.methods.{model}")
+_FOLDERS = ("l2p", "dualprompt", "single", "clip", "coda", "simplecil", "ranpac", "inflora")
 
 
 def _baseline(name: str, options: Any, strategy: str) -> Method:
     return Method(name, options, f"avl_prompts.baselines:{strategy}")
 
 
-def _and_projected(method: Method) -> tuple[Method, Method]:
-    return method, replace(method, name=f"{method.name}-pgp", plugins=("projection",))
-
-
-_SINGLE = _prompt("single", methods.SinglePromptOptions, "SinglePrompt", "single:SinglePromptModel")
 _METHODS = (
-    _prompt("best", methods.BestPromptOptions, "BestPrompt", "single:SinglePromptModel"),
-    *_and_projected(_prompt("l2p", methods.L2POptions, "L2P", "l2p:L2PModel")),
-    *_and_projected(
-        _prompt("dualprompt", methods.DualPromptOptions, "DualPrompt", "dualprompt:DualPromptModel")
+    *(
+        m
+        for name in _FOLDERS
+        for m in importlib.import_module(f"avl_prompts.methods.{name}").METHODS
     ),
-    *_and_projected(_SINGLE),
-    replace(_SINGLE, name="contrastive", plugins=("contrast",)),
-    *_and_projected(_prompt("clip", methods.CLIPOptions, "CLIPPrompt", "clip:CLIPModel")),
-    _prompt("zero-shot", methods.ZeroShotOptions, "ZeroShotCLIP", "clip:CLIPModel"),
-    _prompt("coda", rivals.CODAOptions, "CODAPrompt", "coda:CODAModel"),
-    _prompt("simplecil", rivals.SimpleCILOptions, "SimpleCIL", "simplecil:SimpleCILModel"),
-    _prompt("ranpac", rivals.RanPACOptions, "RanPAC", "ranpac:RanPACModel"),
-    _prompt("inflora", rivals.InfLoRAOptions, "InfLoRA", "inflora:InfLoRAModel"),
     _baseline("naive", baselines.BaselineOptions, "Naive"),
     _baseline("ewc", baselines.EWCOptions, "EWC"),
     _baseline("lwf", baselines.LwFOptions, "LwF"),
@@ -127,8 +39,8 @@ _METHODS = (
     _baseline("agem", baselines.AGEMOptions, "AGEM"),
     _baseline("joint", baselines.JointOptions, "JointTraining"),
 )
-METHODS = {method.name: method for method in _METHODS}
-"""Ours, in the order of a report's rows."""
+METHODS = {m.name: m for m in sorted(_METHODS, key=lambda method: method.name != "best")}
+"""Ours, in the order of a report's rows, which begin with the one that we recommend."""
 
 
 def method_names() -> list[str]:
@@ -195,15 +107,10 @@ def _of_class(strategy: Any) -> Method:
     return Method(strategy.__name__, options, strategy, model, sha256=_digest_of(strategy))
 
 
-def _file_of(code: Any) -> Path | None:
-    file = getattr(inspect.getmodule(code), "__file__", "")
-    return Path(file) if file and Path(file).is_file() else None
-
-
 @cache
 def _digest_of(strategy: type) -> str | None:
     """Of its file, and of those in its package or its folder from which that imports code."""
-    if (first := _file_of(strategy)) is None:
+    if (first := file_of(strategy)) is None:
         return None
     files, package = {inspect.getmodule(strategy): first}, strategy.__module__.partition(".")[0]
     pending = [*files]
@@ -211,7 +118,7 @@ def _digest_of(strategy: type) -> str | None:
     while pending:
         for value in [*vars(pending.pop()).values()]:
             module = inspect.getmodule(value)
-            if module is None or module in files or (file := _file_of(module)) is None:
+            if module is None or module in files or (file := file_of(module)) is None:
                 continue
             is_beside = first.parent in file.parents and not libraries & {*file.parents}
             if is_beside or module.__name__.partition(".")[0] == package:

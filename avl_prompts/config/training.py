@@ -9,9 +9,23 @@ from avl_prompts.checks import check_counts, check_fractions, check_non_negative
 from avl_prompts.config.options import Options, option
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
+DEFAULT_CLIP = "ViT-B-16-quickgelu/openai"
+Schedule = Literal["cosine", "epoch-cosine", "constant"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Interpolation = Literal["bilinear", "bicubic"]
 Presets = Mapping[str, Mapping[str, Any]]
+IMAGENET_R = {"epochs": 50, "contrast.weight": 1.0, "contrast.previous_weight": 1.0}
+"""The flags that the two source papers change for ImageNet-R."""
+SHORT_RUN = {"batch_size": 24, "prompts.schedule": "cosine"}
+"""For the preset "small", where two epochs in the authors' batches would be only a few steps."""
+AS_PUBLISHED = {
+    "backbone": DEFAULT_BACKBONE,
+    "pixel_mean": (0,),
+    "pixel_std": (1,),
+    "test_crop": 1.0,
+}
+"""How most authors read CIFAR-100: pixels in [0, 1], and whole test images."""
+CROPPED = {"test_crop": 0.875}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +45,8 @@ class TrainingOptions(Options):
     NEEDS_BOUNDARIES: ClassVar[str | None] = None
     TAKES_CLASS_NAMES: ClassVar[bool] = False
     """Whether the strategy is built from `class_names`, in place of `num_classes`."""
+    USES_CLIP: ClassVar[bool] = False
+    """Whether the backbone is an open_clip model, in place of a timm ViT."""
     TAKES_STEPS: ClassVar[bool] = True
     TRAINS_FIRST_TASK_ONLY: ClassVar[bool] = False
     USELESS_PLUGINS: ClassVar[tuple[str, ...]] = ()
@@ -44,7 +60,7 @@ class TrainingOptions(Options):
     train_epochs: int = option(5, kind="training", flag="epochs", check=check_counts)
     """The number of epochs per task. Unless it is given, an online stream gets one pass."""
     image_size: int | None = option(None, flag="image_size", check=check_counts)
-    """The side in pixels that images are resized to. None means the backbone's own size."""
+    """The side in pixels that images are resized to. The default is the backbone's own size."""
     precision: Precision = option("auto", kind="training", flag="precision")
     """The number format of the backbone. "auto" is bf16 where the hardware has it, and otherwise
     fp32. "fp16" is for GPUs without bf16, and scales the loss."""
@@ -54,9 +70,9 @@ class TrainingOptions(Options):
     min_crop_area: float = option(
         0.05, kind="indirect", flag="min_crop_area", check=check_fractions
     )
-    """The smallest share of an image that a training crop covers, unless `augment` is given."""
+    """The smallest share of an image that a training crop covers. An `augment` overrides it."""
     flip: bool = option(True, kind="indirect", flag="flip")
-    """Flip training images at random, unless `augment` is given."""
+    """Flip training images at random. An `augment` overrides it."""
     test_crop: float = option(1.0, kind="training", flag="test_crop", check=check_fractions)
     """The central fraction of each side that unaugmented images keep."""
     interpolation: Interpolation = option("bilinear", kind="training", flag="interpolation")
@@ -80,7 +96,7 @@ class TrainingOptions(Options):
     eval_mb_size: int | None = option(128, kind="incidental", flag=None, check=check_counts)
     """The size of an evaluation minibatch."""
     device: Any = option("auto", kind="incidental", flag="device")
-    """A device or its name. "auto" is CUDA if it is available, and otherwise the CPU."""
+    """The device: cpu, cuda, cuda:N or mps. "auto" is CUDA if there is one, or else the CPU."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

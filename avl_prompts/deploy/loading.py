@@ -11,7 +11,8 @@ from torch import nn
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 from avl_prompts.backbones.identity import check_same_backbone
 from avl_prompts.backbones.size_notice import SlowSizeWarning
-from avl_prompts.config.registry import Method, find_method, imported, method_of_model
+from avl_prompts.config.method import Method, imported
+from avl_prompts.config.registry import find_method, method_of_model
 from avl_prompts.config.training import Precision
 from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.heads.solved import SolvedHead

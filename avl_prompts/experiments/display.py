@@ -1,16 +1,45 @@
-"""Progress and the result table, for the terminal."""
+"""What a run shows: its progress and its result in the terminal, and its curves in TensorBoard."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from avalanche.logging import TensorboardLogger
 from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
+from torch.utils.tensorboard.summary import hparams
 
 from avl_prompts.evaluation.evaluator import AnyRankLogger
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import SCENARIOS
+from avl_prompts.storage.ownership import EVENTS_SUFFIX
 from avl_prompts.text import printable
 from avl_prompts.view import StrategyView
+
+ACCURACY, FORGETTING = "Comparison/Average_Accuracy", "Comparison/Forgetting"
+# TensorBoard takes its columns from the first run that it finds, so every run has them all.
+_NUMBERS = ("seed", "tasks", "image_size", "epochs", "batch_size", "lr")
+_TEXTS = ("method", "data", "scenario", "backbone", "precision")
+
+
+class Board(TensorboardLogger):
+    """Also logs accuracy and forgetting by task, since step counts differ between methods."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, filename_suffix=EVENTS_SUFFIX)
+
+    def describe(self, settings: Mapping[str, Any]) -> None:
+        values = {name: float(settings[name] or 0) for name in _NUMBERS}
+        values["mem_size"] = float((settings["baseline"] or {}).get("mem_size", 0))
+        texts = {name: str(settings[name]) for name in _TEXTS}
+        for summary in hparams(texts | values, dict.fromkeys((ACCURACY, FORGETTING), 0)):
+            self.writer.file_writer.add_summary(summary)
+
+    def compare(self, task: int, accuracy: float, forgetting: float | None) -> None:
+        self.writer.add_scalar(ACCURACY, accuracy, task)
+        if forgetting is not None:
+            self.writer.add_scalar(FORGETTING, forgetting, task)
 
 
 class ProgressLogger(AnyRankLogger):

@@ -11,8 +11,8 @@ from typing import Any
 from avl_prompts.experiments.results import Results, file_has_changed, write_json
 from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
-from avl_prompts.storage.ownership import EVENTS_SUFFIX, REPLACEMENT, check_not_the_users, is_ours
-from avl_prompts.storage.upgrades import upgraded_run_settings
+from avl_prompts.storage.ownership import REPLACEMENT, check_not_the_users, is_ours
+from avl_prompts.storage.upgrades import events_pattern, upgraded_run_settings
 
 
 class RunFiles:
@@ -26,10 +26,8 @@ class RunFiles:
         self.checkpoint = path / "checkpoint"
 
     def events(self) -> list[Path]:
-        """The first release gave them no suffix to tell them from a user's."""
-        unmarked = is_ours(self.description) and self._described()["defaults_version"] == 1
-        pattern = "events.out.tfevents.*" + ("" if unmarked else EVENTS_SUFFIX)
-        return sorted(self.tensorboard.glob(pattern))
+        described = self._described() if is_ours(self.description) else {}
+        return sorted(self.tensorboard.glob(events_pattern(described)))
 
     def files(self) -> list[Path]:
         """Those that exist, from the first that a run writes to the last."""

@@ -12,9 +12,8 @@ from torch import Tensor
 from avl_prompts import distributed
 from avl_prompts.evaluation.accuracy import PaperMetrics
 from avl_prompts.evaluation.drift import collect_features, feature_drift
-from avl_prompts.experiments.board import Board
-from avl_prompts.experiments.display import ProgressLogger
-from avl_prompts.experiments.preparing import Prepared
+from avl_prompts.experiments.display import Board, ProgressLogger
+from avl_prompts.experiments.launch import Prepared
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import Phase
 from avl_prompts.models.probing import evaluating
@@ -48,11 +47,11 @@ def train_through(
     board: Board | None,
     save: Callable[[], None],
 ) -> None:
-    phases, workers = run.phases, run.settings.workers
+    phases, workers = run.phases, run.config.run.workers
     record.hardware.append(_hardware(run.strategy.device))
     for index in range(len(record.matrix), len(phases)):
         phase = phases[index]
-        name = f"{run.settings.stream.phase_name} {phase.tasks}/{run.settings.tasks}"
+        name = f"{run.config.scenario.phase_name} {phase.tasks}/{run.config.run.tasks}"
         bar.begin(name.capitalize(), phase.steps, record.pieces / len(phase.pieces))
         for piece in phase.pieces[record.pieces :]:
             start = time.perf_counter()
@@ -66,7 +65,8 @@ def train_through(
         record.pieces = 0
         if board is not None:
             board.compare(phase.tasks, record.accuracies[-1], record.forgetting[-1])
-        save()
+        if phase is phases[-1]:  # It keeps the solved head. Earlier evaluations can be repeated.
+            save()
         bar.progress.console.print(f"After {name}: average accuracy {record.accuracies[-1]:.2f}")
 
 
@@ -89,7 +89,7 @@ def results_of(run: Prepared, record: Record) -> Results:
         eval_seconds=record.eval_seconds,
         inference_ms_per_image=_inference_ms(strategy, run.test_stream[0]),
         hardware=" and ".join(dict.fromkeys(record.hardware)),
-        settings=run.resolved,
+        settings=run.settings,
         domains=getattr(run.benchmark, "domain_names", None),
     )
     return results.with_test_images(run.test_images)
@@ -101,12 +101,12 @@ def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
     ImageSet.of_test(run.strategy, phase.test[0])[:1].collect(lambda x: [model(x).cpu()])
     record.train_seconds += time.perf_counter() - start
     start = time.perf_counter()
-    metrics = run.strategy.eval(phase.test, num_workers=run.settings.workers)
+    metrics = run.strategy.eval(phase.test, num_workers=run.config.run.workers)
     record.eval_seconds += time.perf_counter() - start
     paper = next(m for m in run.strategy.evaluator.metrics if isinstance(m, PaperMetrics))
     accuracies = paper.accuracies("test")
     # Without tasks, joint training too is scored by image.
-    figure = "Average_Accuracy" if run.settings.stream.has_tasks else "Final_Accuracy"
+    figure = "Average_Accuracy" if run.config.scenario.has_tasks else "Final_Accuracy"
     average = metrics[f"{figure}/eval_phase/test_stream"]
     record.matrix.append([_percent(accuracies.get(i)) for i in range(len(run.test_stream))])
     record.accuracies.append(100 * average)

@@ -10,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts import __version__
-from avl_prompts.config.registry import METHODS, PLUGINS
+from avl_prompts.config.method import PLUGINS
+from avl_prompts.config.registry import METHODS
 from avl_prompts.evaluation.matrix import mean, weighted
+from avl_prompts.experiments.config import GENERAL, RunOptions
 from avl_prompts.experiments.scenarios import SCENARIOS
 from avl_prompts.storage.files import write_atomically
 from avl_prompts.storage.upgrades import upgraded_run_settings
 
 FORMAT_VERSION = 1
-# These settings say where and how fast a run happens, not what it computes.
 INCIDENTAL: tuple[str, ...] = (
-    *("out", "resume", "overwrite", "workers", "cache_mb", "device", "compile"),
-    # The effects of these are among the other settings.
-    *("data", "download_dir", "test_list", "preset", "defaults_version", "consolidate_every"),
-    *("source_fingerprint", "resumed_in", "own_method", "repeats_orders", "width"),
+    # These say where and how fast a run happens, or act through other settings.
+    *(flag for flag, spec in GENERAL.items() if spec.kind == "incidental"),
+    *(flag for flag, spec in RunOptions.specs().items() if spec.kind == "indirect"),
+    *("defaults_version", "former_defaults", "source_fingerprint", "resumed_in"),
+    *("unrecorded", "own_method", "repeats_orders", "width"),
 )
 _LIBRARIES = ("avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
@@ -90,7 +92,7 @@ class Results:
         )
 
 
-def meanings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def recorded_defaults(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """`Method.defaults` and `Method.absent` for a record's method, without importing it."""
     if own := settings.get("own_method"):
         return own["defaults"], own["absent"]

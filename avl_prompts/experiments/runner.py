@@ -4,7 +4,6 @@ import gc
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,23 +14,21 @@ from rich.progress import Progress
 
 from avl_prompts import distributed
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
-from avl_prompts.data.catalogue import check_source
 from avl_prompts.data.order import USUAL_SEED
 from avl_prompts.distributed import on_main
-from avl_prompts.experiments.board import Board
-from avl_prompts.experiments.display import ProgressLogger
+from avl_prompts.experiments.config import RunConfig
+from avl_prompts.experiments.display import Board, ProgressLogger
 from avl_prompts.experiments.folder import OutputFolder, RunFiles
-from avl_prompts.experiments.preparing import Prepared, prepare
+from avl_prompts.experiments.launch import Prepared, prepare
 from avl_prompts.experiments.recording import Record, results_of, train_through
 from avl_prompts.experiments.results import Results, file_has_changed, file_versions, write_json
-from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.files import sole_writer
 from avl_prompts.text import printable
 
 
 def run(
-    settings: RunSettings,
+    config: RunConfig,
     console: Console,
     keep_finished: bool = False,
     on_accepted: Callable[[], None] = lambda: None,
@@ -41,26 +38,25 @@ def run(
     With `keep_finished`, a finished run with the same settings stands for this one.
     `on_accepted` is called once the data, the strategy and the folder have been found in order.
     """
-    folder = OutputFolder(settings.out.expanduser())
-    check_source(settings.data, settings.test_list)
-    distributed.join(resolve_device(settings.device))
+    folder = OutputFolder(config.run.out.expanduser())
+    distributed.join(_device(config))
     with ExitStack() as lock:
         is_main = not distributed.rank()
         checks: list[Callable[[], None]] = []
         on_main(lambda: checks.append(lock.enter_context(sole_writer(folder.main.path))))
         still_held = partial(on_main, lambda: checks[0]())
         on_main(folder.refuse_users_files)
-        if not (settings.overwrite or settings.resume or keep_finished):
+        if not (config.run.overwrite or config.run.resume or keep_finished):
             on_main(folder.refuse_earlier_run)
-        goes_on = settings.resume or (keep_finished and not settings.overwrite)
-        prepared = _prepare(settings, folder if goes_on else None, console)
-        choices = {"resume": settings.resume, "overwrite": settings.overwrite}
-        claim = partial(folder.claim, prepared.resolved, keep_finished=keep_finished, **choices)
+        goes_on = config.run.resume or (keep_finished and not config.run.overwrite)
+        prepared = _prepare(config, folder if goes_on else None, console)
+        choices = {"resume": config.run.resume, "overwrite": config.run.overwrite}
+        claim = partial(folder.claim, prepared.settings, keep_finished=keep_finished, **choices)
         files, is_earlier = on_main(claim)
         on_main(on_accepted)
-        if is_earlier and file_has_changed(on_main(files.settings), prepared.resolved):
+        if is_earlier and file_has_changed(on_main(files.settings), prepared.settings):
             console.print(
-                f"{settings.method.file} has changed since this run began. To run it again from "
+                f"{config.method.file} has changed since this run began. To run it again from "
                 "the start, pass --overwrite.",
                 soft_wrap=True,
             )
@@ -82,44 +78,44 @@ def run(
 
 
 def run_all(
-    runs: Sequence[RunSettings], console: Console, on_accepted: Callable[[], None] = lambda: None
+    runs: Sequence[RunConfig], console: Console, on_accepted: Callable[[], None] = lambda: None
 ) -> tuple[dict[Path, Results], dict[Path, str]]:
     """The results and the errors, by output folder. A run that fails does not stop the others."""
     finished, failed = {}, {}
-    for number, settings in enumerate(runs, start=1):
+    for number, config in enumerate(runs, start=1):
         console.rule(characters="-")
-        label = printable(settings.label or settings.method.name)
+        label = printable(config.label or config.method.name)
         console.print(f"Run {number} of {len(runs)}: {label}", style="bold", soft_wrap=True)
         try:
-            finished[settings.out] = run(settings, console, True, on_accepted)
+            finished[config.run.out] = run(config, console, True, on_accepted)
         except Exception as error:
             if distributed.world_size() > 1 and not isinstance(error, FloatingPointError):
                 raise  # The processes may no longer be in step.
-            failed[settings.out] = f"{type(error).__name__}: {error}"
-            if not settings.method.is_ours:  # Its author needs to know where.
+            failed[config.run.out] = f"{type(error).__name__}: {error}"
+            if not config.method.is_ours:  # Its author needs to know where.
                 console.print(traceback.format_exc(), soft_wrap=True)
-            console.print(f"Failed. {failed[settings.out]}", soft_wrap=True)
+            console.print(f"Failed. {failed[config.run.out]}", soft_wrap=True)
         gc.collect()  # A strategy holds cycles, and with them a backbone's worth of memory.
     return finished, failed
 
 
-def _prepare(settings: RunSettings, earlier: OutputFolder | None, console: Console) -> Prepared:
-    if settings.class_order_seed == USUAL_SEED and not settings.class_order:
+def _prepare(config: RunConfig, earlier: OutputFolder | None, console: Console) -> Prepared:
+    if config.run.class_order_seed == USUAL_SEED and not config.run.class_order:
         console.print(
             f"For iCaRL's class order with the seed {USUAL_SEED}, add --class-order numpy"
         )
     console.print("Loading the images and the backbone")
-    prepared = (earlier and _as_begun(settings, earlier)) or prepare(settings)
+    prepared = (earlier and _as_begun(config, earlier)) or prepare(config)
     if prepared.data.summary:
         console.print(*map(printable, prepared.data.summary.splitlines()), sep="\n", soft_wrap=True)
-    if settings.repeats:
-        _say_what_differs(settings.repeats, prepared, console)
+    if config.repeats and not config.run.resume:  # A folder refuses settings that are not its own.
+        _say_what_differs(config.repeats, prepared, console)
     return prepared
 
 
 def _say_what_differs(stored: Mapping[str, Any], prepared: Prepared, console: Console) -> None:
-    changes = [changes_since(stored, prepared.resolved)]
-    if file_has_changed(stored, prepared.resolved):
+    changes = [changes_since(stored, prepared.settings)]
+    if file_has_changed(stored, prepared.settings):
         changes.append("the method's file has changed")
     said = "; ".join(filter(None, changes))
     same = "This run has the settings and the images of the stored one."
@@ -127,47 +123,54 @@ def _say_what_differs(stored: Mapping[str, Any], prepared: Prepared, console: Co
     console.print(differs if said else same, soft_wrap=True)
 
 
-def _as_begun(settings: RunSettings, folder: OutputFolder) -> Prepared | None:
+def _as_begun(config: RunConfig, folder: OutputFolder) -> Prepared | None:
     """The folder's run, if it differs only in what its release or its machine chose for it."""
     for files in (folder.replacement, folder.main):
         if (earlier := on_main(files.settings)) is None:
             continue
-        begun, carried = replace(settings, defaults_version=earlier["defaults_version"]), {}
-        if "release" in earlier and not settings.in_sweep:
+        former, carried = dict(earlier.get("former_defaults", {})), {}
+        if config.in_sweep:  # Its winner is tested on today's split, and by today's code.
+            former.pop("split_seed", None)
+        elif "release" in earlier:
             carried["release"] = earlier["release"]
-        if settings.precision == "auto":
-            native = resolve_dtype("auto", resolve_device(settings.device)) == torch.bfloat16
+        begun = config.with_former_defaults(former)
+        if config.flags.get("precision", "auto") == "auto":
+            native = resolve_dtype("auto", _device(config)) == torch.bfloat16
             if earlier["precision"] == "fp32" and native:
-                begun = replace(begun, precision="fp32")
+                begun = begun.with_flags(precision="fp32")
             elif earlier["precision"] == "bf16" and not native:
                 carried |= {"precision": "bf16", "resumed_in": "fp32"}
-        if begun != settings or carried:
+        if begun != config or carried:
             prepared = prepare(begun)
-            prepared.resolved.update(carried)
-            if not on_main(partial(files.changes, prepared.resolved)):
+            prepared.settings.update(carried)
+            if not on_main(partial(files.changes, prepared.settings)):
                 return prepared
     return None
 
 
+def _device(config: RunConfig) -> torch.device:
+    return resolve_device(config.flags.get("device", "auto"))
+
+
 def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
-    settings = prepared.settings
+    config = prepared.config
     if not on_main(lambda: files.has_checkpoint):
         reason = (
-            "cannot be resumed part-way" if settings.method.is_baseline else "saved no checkpoint"
+            "cannot be resumed part-way" if config.method.is_baseline else "saved no checkpoint"
         )
-        console.print(f"{settings.method.name} {reason}, so its run starts again")
-        if "resumed_in" in prepared.resolved:
-            prepared.resolved["precision"] = prepared.resolved.pop("resumed_in")
-        prepared.resolved.pop("release", None)
-        on_main(lambda: files.start(prepared.resolved))
+        console.print(f"{config.method.name} {reason}, so its run starts again")
+        if "resumed_in" in prepared.settings:
+            prepared.settings["precision"] = prepared.settings.pop("resumed_in")
+        prepared.settings.pop("release", None)
+        on_main(lambda: files.start(prepared.settings))
         return Record()
     # `claim` has compared the precision.
     saved = prepared.strategy.load(files.checkpoint, allow=["precision"])
     on_main(lambda: files.rewind_events(saved["events"]))
-    if own := prepared.resolved.get("own_method"):
+    if own := prepared.settings.get("own_method"):
         versions = file_versions(on_main(files.settings)) - {own["sha256"]}
         own["earlier_sha256"] = sorted(versions, key=str)
-        on_main(lambda: write_json(files.description, prepared.resolved))
+        on_main(lambda: write_json(files.description, prepared.settings))
     record = Record(**saved["record"])
     console.print(f"Resuming after {prepared.strategy.clock.train_iterations} updates")
     return record
@@ -176,11 +179,11 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
 def _train(
     prepared: Prepared, files: RunFiles, record: Record, console: Console, still_held: Any
 ) -> Results:
-    settings, strategy, data = prepared.settings, prepared.strategy, prepared.data
-    resolved, images = prepared.resolved, settings.stream.count_images(data, prepared.benchmark)
+    config, strategy, data = prepared.config, prepared.strategy, prepared.data
+    resolved, images = prepared.settings, config.scenario.count_images(data, prepared.benchmark)
     console.print(
-        f"{settings.method.name}: {images} training images, "
-        f"{len(data.class_names)} classes, {settings.tasks} {settings.stream.phase_name}(s), "
+        f"{config.method.name}: {images} training images, "
+        f"{len(data.class_names)} classes, {config.run.tasks} {config.scenario.phase_name}(s), "
         f"on {resolved['device']} in {resolved.get('resumed_in', resolved['precision'])}"
     )
     with ExitStack() as stack:
@@ -190,13 +193,13 @@ def _train(
             stack.enter_context(closing(board.writer))
             strategy.evaluator.loggers = [board, bar]
             if not (record.pieces or record.matrix):
-                board.describe(prepared.resolved)
+                board.describe(prepared.settings)
 
         def save() -> None:
             still_held()
             if board is not None:
                 board.writer.flush()
-            if not settings.method.is_baseline:
+            if not config.method.is_baseline:
                 extra = {"record": vars(record), "events": files.event_sizes()}
                 strategy.save(files.checkpoint, extra)
 

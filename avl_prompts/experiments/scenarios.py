@@ -14,7 +14,7 @@ from avl_prompts.data.catalogue import NAMES, PAPERS_EPOCHS
 
 if TYPE_CHECKING:
     from avl_prompts.data.images import ImageData
-    from avl_prompts.experiments.settings import RunSettings
+    from avl_prompts.experiments.config import RunConfig
     from avl_prompts.training.base import Strategy
 
 # Per sub-experience, which is how often the training loss is logged.
@@ -52,62 +52,65 @@ class ClassIncremental:
     refused: tuple[str, ...] = ("domains",)
     """The flags that have no meaning here."""
 
-    def check(self, settings: "RunSettings") -> None:
+    def check(self, config: "RunConfig") -> None:
         """Refuse what can be told before anything is loaded."""
         for flag in self.refused:
-            if getattr(settings, flag) is not None:
+            if getattr(config.run, flag) is not None:
                 takers = [name for name, other in SCENARIOS.items() if flag not in other.refused]
                 raise ValueError(
-                    f"--scenario {settings.scenario} does not take {as_typed(flag)}. "
+                    f"--scenario {config.run.scenario} does not take {as_typed(flag)}. "
                     f"It is for --scenario {', '.join(takers)}."
                 )
 
-    def count_tasks(self, settings: "RunSettings", data: "ImageData") -> int:
-        first = settings.first_task_classes or 0
-        return settings.tasks or bool(first) + min(max((len(data.class_names) - first) // 2, 1), 10)
+    def count_tasks(self, config: "RunConfig", data: "ImageData") -> int:
+        first = config.run.first_task_classes or 0
+        return config.run.tasks or bool(first) + min(
+            max((len(data.class_names) - first) // 2, 1), 10
+        )
 
-    def whole_tasks(self, settings: "RunSettings", data: "ImageData") -> Any:
+    def whole_tasks(self, config: "RunConfig", data: "ImageData") -> Any:
         """The benchmark of tasks, which joint training takes in every scenario."""
         from avl_prompts.data.streams import split_benchmark
 
-        assert settings.tasks is not None
+        assert config.run.tasks is not None
         return split_benchmark(
             data,
-            settings.tasks,
-            first_task_classes=settings.first_task_classes,
-            shots=settings.shots,
+            config.run.tasks,
+            first_task_classes=config.run.first_task_classes,
+            shots=config.run.shots,
             task_labels=self.has_task_labels,
-            **_order(settings),
+            **_order(config),
         )
 
-    def benchmark(self, settings: "RunSettings", data: "ImageData") -> Any:
-        return self.whole_tasks(settings, data)
+    def benchmark(self, config: "RunConfig", data: "ImageData") -> Any:
+        return self.whole_tasks(config, data)
 
     def count_images(self, data: "ImageData", benchmark: Any) -> int:
         """The distinct training images."""
         return sum(len(experience.dataset) for experience in benchmark.train_stream)
 
-    def batch_size(self, settings: "RunSettings", benchmark: Any) -> int | None:
-        return settings.batch_size
+    def batch_size(self, benchmark: Any) -> int | None:
+        """The size that the stream sets, if it does."""
+        return None
 
     def plan(
-        self, settings: "RunSettings", data: "ImageData", benchmark: Any, strategy: "Strategy"
+        self, config: "RunConfig", data: "ImageData", benchmark: Any, strategy: "Strategy"
     ) -> list[Phase]:
         if strategy.options.TAKES_WHOLE_STREAM:
-            whole, images = self.whole_tasks(settings, data), self.count_images(data, benchmark)
+            whole, images = self.whole_tasks(config, data), self.count_images(data, benchmark)
             steps = strategy.train_epochs * -(-images // strategy.train_mb_size)
             return [Phase([whole.train_stream], steps, whole.test_stream, len(whole.test_stream))]
-        phases = self._phases(settings, benchmark, strategy)
-        if not settings.final_only:
+        phases = self._phases(config, benchmark, strategy)
+        if not config.run.final_only:
             return phases
         pieces = [piece for phase in phases for piece in phase.pieces]
         return [replace(phases[-1], pieces=pieces, steps=sum(phase.steps for phase in phases))]
 
-    def _phases(self, settings: "RunSettings", benchmark: Any, strategy: "Strategy") -> list[Phase]:
+    def _phases(self, config: "RunConfig", benchmark: Any, strategy: "Strategy") -> list[Phase]:
         epochs, size = 1 if self.single_pass else strategy.train_epochs, strategy.train_mb_size
         return [
             Phase(
-                [self._presented(experience, size, settings.seed + task)],
+                [self._presented(experience, size, config.run.seed + task)],
                 epochs * -(-len(experience.dataset) // size),
                 benchmark.test_stream[: task + 1],
                 task + 1,
@@ -130,31 +133,31 @@ class DomainIncremental(ClassIncremental):
     has_domains = True
     refused = ("first_task_classes",)
 
-    def check(self, settings: "RunSettings") -> None:
-        super().check(settings)
-        if settings.data in NAMES:
+    def check(self, config: "RunConfig") -> None:
+        super().check(config)
+        if config.run.data in NAMES:
             raise ValueError(
                 f"--scenario domain needs a folder of DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/, and "
-                f"{settings.data} has no domains"
+                f"{config.run.data} has no domains"
             )
-        if issubclass(settings.method.options, BiCOptions | ICaRLOptions):
+        if issubclass(config.method.options, BiCOptions | ICaRLOptions):
             raise ValueError(
-                f"The method {settings.method.name} cannot learn by domain: it needs each class to "
+                f"The method {config.method.name} cannot learn by domain: it needs each class to "
                 "come in one task only"
             )
 
-    def count_tasks(self, settings: "RunSettings", data: "ImageData") -> int:
-        if settings.tasks not in (None, count := len(data.domain_names)):
+    def count_tasks(self, config: "RunConfig", data: "ImageData") -> int:
+        if config.run.tasks not in (None, count := len(data.domain_names)):
             raise ValueError(
-                f"--tasks is {settings.tasks}, but each of the {count} domains is a task. Leave it "
-                "out, or choose domains with --domains."
+                f"--tasks is {config.run.tasks}, but each of the {count} domains is a task. Leave "
+                "it out, or choose domains with --domains."
             )
         return count
 
-    def whole_tasks(self, settings: "RunSettings", data: "ImageData") -> Any:
+    def whole_tasks(self, config: "RunConfig", data: "ImageData") -> Any:
         from avl_prompts.data.streams import domain_benchmark
 
-        return domain_benchmark(data, shots=settings.shots, **_order(settings))
+        return domain_benchmark(data, shots=config.run.shots, **_order(config))
 
 
 class Online(ClassIncremental):
@@ -180,46 +183,46 @@ class TaskFree(ClassIncremental):
         "contrast.previous_weight": 1.0,
     }
 
-    def benchmark(self, settings: "RunSettings", data: "ImageData") -> Any:
+    def benchmark(self, config: "RunConfig", data: "ImageData") -> Any:
         from avl_prompts.data.gaussian import gaussian_benchmark
 
-        assert settings.epochs is not None
-        assert settings.tasks is not None
+        assert config.run.epochs is not None
+        assert config.run.tasks is not None
         benchmark: Any = gaussian_benchmark(
             data.train,
             data.test,
-            epochs=settings.epochs,
-            batch_size=settings.batch_size,
-            test_groups=settings.tasks,
-            seed=settings.seed,
-            **_order(settings),
+            epochs=config.run.epochs,
+            batch_size=config.options.get("train_mb_size"),
+            test_groups=config.run.tasks,
+            seed=config.run.seed,
+            **_order(config),
         )
-        if (episodes := len(benchmark.train_stream)) < settings.tasks:
+        if (episodes := len(benchmark.train_stream)) < config.run.tasks:
             raise ValueError(
-                f"The stream has {episodes} episode(s), too few for {settings.tasks} evaluations. "
-                "Lower --tasks or --batch-size, or raise --epochs."
+                f"The stream has {episodes} episode(s), too few for {config.run.tasks} "
+                "evaluations. Lower --tasks or --batch-size, or raise --epochs."
             )
         return benchmark
 
-    def batch_size(self, settings: "RunSettings", benchmark: Any) -> int:
+    def batch_size(self, benchmark: Any) -> int:
         return benchmark.batch_size
 
     def count_images(self, data: "ImageData", benchmark: Any) -> int:
         return len(data.train)
 
-    def _phases(self, settings: "RunSettings", benchmark: Any, strategy: "Strategy") -> list[Phase]:
+    def _phases(self, config: "RunConfig", benchmark: Any, strategy: "Strategy") -> list[Phase]:
         from avl_prompts.data.gaussian import EPISODE_BATCHES
 
         stream, parts, phases = benchmark.train_stream, len(benchmark.test_stream), []
-        stride = max(settings.save_every // EPISODE_BATCHES, 1)
+        stride = max(config.run.save_every // EPISODE_BATCHES, 1)
         for part, (a, b) in enumerate(pairwise(i * len(stream) // parts for i in range(parts + 1))):
             pieces = [stream[i : min(i + stride, b)] for i in range(a, b, stride)]
             phases.append(Phase(pieces, (b - a) * EPISODE_BATCHES, benchmark.test_stream, part + 1))
         return phases
 
 
-def _order(settings: "RunSettings") -> dict[str, Any]:
-    return {"class_order": settings.class_order, "class_order_seed": settings.class_order_seed}
+def _order(config: "RunConfig") -> dict[str, Any]:
+    return {"class_order": config.run.class_order, "class_order_seed": config.run.class_order_seed}
 
 
 SCENARIOS = {

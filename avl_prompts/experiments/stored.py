@@ -10,28 +10,40 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from avl_prompts.config.method import Method
 from avl_prompts.config.options import as_typed
-from avl_prompts.config.registry import METHODS, Method, method_names
-from avl_prompts.experiments.flags import GENERAL, Words, why_refused, without_defaults
-from avl_prompts.experiments.request import Entry, Request, dotted, option_of, read_entry
+from avl_prompts.config.registry import METHODS, method_names
+from avl_prompts.config.values import Words
+from avl_prompts.experiments.config import GENERAL, OF_ONE_COMMAND, why_refused, without_defaults
+from avl_prompts.experiments.request import (
+    Entry,
+    Request,
+    option_of,
+    read_entry,
+    read_keywords,
+    typed_value,
+)
 from avl_prompts.experiments.results import (
     INCIDENTAL,
     Results,
     backbone_of,
-    meanings,
+    recorded_defaults,
     with_absent,
     write_json,
 )
 from avl_prompts.experiments.scenarios import SCENARIOS
-from avl_prompts.experiments.settings import DEFAULTS_VERSION
 from avl_prompts.storage.differences import differences
 from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.ownership import REPLACEMENT
-from avl_prompts.storage.upgrades import upgraded_run_settings
+from avl_prompts.storage.upgrades import (
+    SETTINGS_VERSION,
+    upgraded_comparison,
+    upgraded_run_settings,
+)
 
 COMPARISON = "comparison.json"
+_NO_FLAGS = ("own_method", "former_defaults")
 _MARK, _FORMAT = "avl_prompts_comparison", 1
-_OF_ONE_COMMAND = ("out", "resume", "overwrite")
 
 
 def find_stored(out: Path, command: str) -> Path:
@@ -80,14 +92,15 @@ def read_stored(path: Path, given: Request) -> Request:
 def write_comparison(out: Path, request: Request) -> None:
     methods = [
         {"name": e.method.name, "defined_in": e.method.defined_in, "words": e.words}
-        | {"flags": _encoded(e.flags)}
+        | {"flags": _encoded(e.flags), "former_defaults": e.inherited.get("former_defaults", {})}
         for e in request.entries
     ]
-    version = request.inherited.get("defaults_version", DEFAULTS_VERSION)
-    content = {"methods": methods, "flags": _encoded(request.flags), "defaults_version": version}
+    content = {"methods": methods, "flags": _encoded(request.flags)}
     with sole_writer(out, COMPARISON, wait=True):  # An array of jobs may share the folder.
         refuse_users_comparison(out)
-        write_json(out / COMPARISON, {_MARK: _FORMAT, **content})
+        write_json(
+            out / COMPARISON, {_MARK: _FORMAT, **content, "defaults_version": SETTINGS_VERSION}
+        )
 
 
 def refuse_users_comparison(out: Path) -> None:
@@ -100,31 +113,30 @@ def refuse_users_comparison(out: Path) -> None:
 
 def changes_since(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """How two runs' recorded settings differ in what they compute."""
-    defaults, absent = meanings(now)
-    ignored = [*INCIDENTAL]
-    if "backbone_fingerprint" not in earlier:
-        ignored.append("backbone_fingerprint")
+    defaults, absent = recorded_defaults(now)
+    ignored = [*INCIDENTAL, *earlier.get("unrecorded", ())]
     if backbone_of(earlier) == backbone_of(now):  # A scheduler gives each job other paths.
         ignored.append("backbone")
-    if earlier.get("data_fingerprint") == now["data_fingerprint"]:
-        ignored.append("split_seed")
+    if earlier.get("data_fingerprint") != now["data_fingerprint"]:
+        ignored.remove("split_seed")  # It may be the cause.
     return differences(with_absent(earlier, defaults | absent), now, ignored)
 
 
 def _comparison(content: dict[str, Any], given: Request) -> Request:
-    if content[_MARK] > _FORMAT or content["defaults_version"] > DEFAULTS_VERSION:
+    if content[_MARK] > _FORMAT or content["defaults_version"] > SETTINGS_VERSION:
         raise ValueError("This comparison needs a newer release of avl-prompts")
     entries = []
-    for stored in content["methods"]:
+    for stored in upgraded_comparison(content)["methods"]:
         known = _known(stored["name"], stored["defined_in"], given)
-        entries.append(Entry(known.method, known.named, _decoded(stored["flags"]), stored["words"]))
-    inherited = {"defaults_version": content["defaults_version"]}
-    return Request(entries, _decoded(content["flags"]), inherited)
+        own = _decoded(stored["flags"]), stored["words"]
+        inherited = {"former_defaults": stored["former_defaults"]}
+        entries.append(Entry(known.method, known.named, *own, inherited))
+    return Request(entries, _decoded(content["flags"]))
 
 
 def _run(record: dict[str, Any], given: Request) -> Request:
     known = _known(record["method"], record.get("defined_in"), given)
-    if record["defaults_version"] > DEFAULTS_VERSION:
+    if record["defaults_version"] > SETTINGS_VERSION:
         raise ValueError("This run needs a newer release of avl-prompts")
     flags, asked = _recorded_flags(record, known.method), set(map(option_of, given.flags))
     for flag in ("preset", "clip.preset"):
@@ -143,18 +155,17 @@ def _run(record: dict[str, Any], given: Request) -> Request:
         del flags["device"]
     general = without_defaults({flag: flags.pop(flag) for flag in GENERAL if flag in flags})
     general["seeds"] = [general.pop("seed")]
-    inherited = {
-        name: record[name] for name in ("defaults_version", "repeats_orders") if name in record
-    }
-    return Request(
-        [Entry(known.method, known.named, flags)], general, inherited | {"repeats": record}
-    )
+    inherited = {k: record[k] for k in ("former_defaults", "repeats_orders") if k in record}
+    entry = Entry(known.method, known.named, flags, inherited=inherited | {"repeats": record})
+    return Request([entry], general)
 
 
 def _recorded_flags(record: dict[str, Any], method: Method) -> dict[str, Any]:
     """Every flag as the run resolved it, so that no default of today comes into play."""
     settings = with_absent(record, method.absent())
-    flags = dotted({name: value for name, value in settings.items() if name != "own_method"})
+    flags = read_keywords(
+        {name: value for name, value in settings.items() if name not in _NO_FLAGS}
+    )
     flags |= {f"{p}.enabled": False for p in method.default_plugins if not record.get(p)}
     if own := record.get("own_method"):
         then, now = own["defaults"], method.defaults()
@@ -163,7 +174,7 @@ def _recorded_flags(record: dict[str, Any], method: Method) -> dict[str, Any]:
         flags = {flag: value for flag, value in flags.items() if flag not in left_to_it}
     flags.pop("consolidate_every", None)  # Each plugin's own is recorded.
     return {
-        k: v for k, v in flags.items() if k not in _OF_ONE_COMMAND and not why_refused(method, k)
+        k: v for k, v in flags.items() if k not in OF_ONE_COMMAND and not why_refused(method, k)
     }
 
 
@@ -182,7 +193,7 @@ def _known(name: str, defined_in: str | None, given: Request) -> Entry:
 
 
 def _encoded(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {flag: _plain(value) for flag, value in flags.items() if flag not in _OF_ONE_COMMAND}
+    return {flag: _plain(value) for flag, value in flags.items() if flag not in OF_ONE_COMMAND}
 
 
 def _plain(value: Any) -> Any:
@@ -195,5 +206,5 @@ def _plain(value: Any) -> Any:
 
 
 def _decoded(flags: Mapping[str, Any]) -> dict[str, Any]:
-    typed = {k: Words(v["typed"]) for k, v in flags.items() if isinstance(v, dict)}
-    return {k: v for k, v in {**flags, **typed}.items() if k not in _OF_ONE_COMMAND}
+    typed = {k: typed_value(k, v["typed"]) for k, v in flags.items() if isinstance(v, dict)}
+    return {k: v for k, v in {**flags, **typed}.items() if k not in OF_ONE_COMMAND}

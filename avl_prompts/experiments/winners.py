@@ -9,19 +9,11 @@ from statistics import fmean
 from typing import Any
 
 from avl_prompts.config.options import as_typed
+from avl_prompts.config.values import flag_words
 from avl_prompts.experiments.comparison import Candidate, Plan
-from avl_prompts.experiments.flags import GENERAL
+from avl_prompts.experiments.config import OF_ONE_COMMAND, SWITCHES, flags_that_shape
 from avl_prompts.experiments.results import Results
-from avl_prompts.experiments.values import flag_words
 from avl_prompts.text import as_command
-
-# These change the problem, and not how it is solved. Each of their values has its own winners.
-_OF_THE_STREAM = (
-    *("data", "scenario", "tasks", "first_task_classes", "shots", "domains", "class_order"),
-    *("class_order_seed", "first_classes", "train_per_class", "test_per_class", "split"),
-    *("split_seed", "test_list", "preset"),
-)
-_OF_THE_SWEEP = ("out", "validation", "resume", "overwrite")
 
 
 @dataclass(frozen=True)
@@ -43,14 +35,19 @@ class Winner:
 
 
 def winners_of(plan: Plan, finished: Mapping[Path, Results]) -> list[Winner]:
-    """A combination with a failed run cannot win. Of equal ones, the first in the grid wins."""
+    """A combination with a failed run cannot win. Of equal ones, the first in the grid wins.
+
+    Accuracies in different protocols cannot be compared, so each protocol has its own winners.
+    """
     contests: dict[str, list[tuple[float, Candidate]]] = defaultdict(list)
     for candidate in plan.candidates if plan.is_sweep else ():
-        folders = [run.out for run in plan if run.out.parent == candidate.settings.out]
+        folders = [c.run.out for c in plan if c.run.out.parent == candidate.config.run.out]
         if all(folder in finished for folder in folders):
             accuracy = fmean(finished[folder].final_accuracy or 0 for folder in folders)
-            entry, stream = candidate.entry, [candidate.chosen.get(k) for k in _OF_THE_STREAM]
-            contests[repr((entry.named, entry.words, stream))].append((accuracy, candidate))
+            protocol = [candidate.chosen.get(flag) for flag in flags_that_shape("protocol")]
+            contests[repr((candidate.entry.named, candidate.entry.words, protocol))].append(
+                (accuracy, candidate)
+            )
     return [
         _winner(plan, *max(scored, key=lambda pair: round(pair[0], 9)), len(scored) - 1)
         for scored in contests.values()
@@ -58,8 +55,8 @@ def winners_of(plan: Plan, finished: Mapping[Path, Results]) -> list[Winner]:
 
 
 def _winner(plan: Plan, accuracy: float, candidate: Candidate, rivals: int) -> Winner:
-    settings, named = candidate.settings, candidate.entry.named
-    options = {k: v for k, v in settings.flags().items() if k not in _OF_THE_SWEEP}
+    given, named = candidate.config.given, candidate.entry.named
+    options = {k: v for k, v in given.items() if k not in (*OF_ONE_COMMAND, "validation")}
     # A value at its default still names the folder, which another winner may otherwise share.
     own = {
         k: (options | candidate.chosen)[k] for k in candidate.own if k in options | candidate.chosen
@@ -79,7 +76,7 @@ def _winner(plan: Plan, accuracy: float, candidate: Candidate, rivals: int) -> W
 def _typed(flags: Mapping[str, Any]) -> list[str]:
     words = []
     for flag, value in flags.items():
-        if GENERAL.get(flag) is bool:
+        if flag in SWITCHES:
             words.append(as_typed(flag if value else f"no_{flag}"))
         else:
             words += flag_words(flag, value)

@@ -8,27 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts.config.registry import METHODS
-from avl_prompts.data.catalogue import NAMES
-from avl_prompts.experiments.results import INCIDENTAL, Results, backbone_of, meanings, with_absent
+from avl_prompts.experiments.config import flags_that_shape
+from avl_prompts.experiments.results import (
+    INCIDENTAL,
+    Results,
+    backbone_of,
+    recorded_defaults,
+    with_absent,
+)
 from avl_prompts.experiments.scenarios import SCENARIOS
-from avl_prompts.reports.earlier import with_later_figures
 from avl_prompts.reports.labels import label_of
 from avl_prompts.reports.protocol import Protocol, Variant, data_name, order_of, stages_of
 from avl_prompts.storage.differences import flatten
+from avl_prompts.storage.earlier_results import source_of, with_later_figures
 from avl_prompts.storage.ownership import is_ours
 
-# Runs that differ in any of these saw other streams, and never share a table.
-_CAPTIONED = (
-    *("first_task_classes", "shots"),
-    *("train_per_class", "test_per_class", "validation", "split"),
-)
-_PROTOCOL = ("scenario", "tasks", "first_classes", *_CAPTIONED)
-# The same holds for these, unless the orders are repetitions.
+# Runs that differ in any of these never share a table, unless the orders are repetitions.
 _ORDER = ("class_order", "class_order_seed", "domains")
+_PROTOCOL = [flag for flag in flags_that_shape("protocol") if flag not in (*INCIDENTAL, *_ORDER)]
+_CAPTIONED = [flag for flag in _PROTOCOL if flag not in ("scenario", "tasks", "first_classes")]
 # These are named in the caption where all of a table's runs agree, or else beside the method.
 _NOTABLE = ("backbone", "image_size", "epochs", "precision")
-_UNSEEN = {*INCIDENTAL, *_PROTOCOL, *_ORDER, "seed", "split_seed", "analyses", "save_every"}
-_UNSEEN |= {"data_fingerprint", "backbone_fingerprint"}
+_UNSEEN = {*INCIDENTAL, *flags_that_shape("protocol"), *flags_that_shape("nothing")}
+_UNSEEN |= {"seed", "data_fingerprint", "backbone_fingerprint"}
 
 
 def find_runs(folders: Iterable[Path]) -> tuple[dict[Path, Results], list[Path]]:
@@ -68,7 +70,9 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
         by_seed = all(r.settings.get("split_seed") == r.settings["seed"] for r in members.values())
         for path, run in members.items():
             images = (
-                _images(run, runs.values()) if by_seed else run.settings.get("data_fingerprint", "")
+                source_of(run, runs.values())
+                if by_seed
+                else run.settings.get("data_fingerprint", "")
             )
             protocols[name, images][path] = run
     namesakes, found = Counter(name for name, _ in protocols), []
@@ -82,10 +86,10 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
 def _completed(run: Results, runs: Iterable[Results]) -> Results:
     """With the options that its method has gained since, as the method's later runs know them."""
     method = run.settings["method"], run.settings.get("defined_in")
-    known = [meanings(run.settings)]
+    known = [recorded_defaults(run.settings)]
     if run.settings.get("own_method"):
         known = [
-            meanings(r.settings)
+            recorded_defaults(r.settings)
             for r in runs
             if (r.settings["method"], r.settings.get("defined_in")) == method
         ]
@@ -112,22 +116,6 @@ def _reads(path: Path) -> bool:
     except (ValueError, OSError):
         return False
     return True
-
-
-def _images(run: Results, runs: Iterable[Results]) -> str:
-    """The same for runs on the same images, however their seeds divided those."""
-    own = run.settings
-    if own.get("source_fingerprint") or not own.get("data_fingerprint"):
-        return own.get("source_fingerprint") or ""
-    # It is from a release that recorded only the fingerprint of its own split.
-    twins = [
-        r.settings for r in runs if r.settings.get("data_fingerprint") == own["data_fingerprint"]
-    ]
-    for twin in twins:
-        if twin.get("source_fingerprint"):
-            return twin["source_fingerprint"]
-    is_fixed = own["data"] in NAMES or any(twin["seed"] != own["seed"] for twin in twins)
-    return own["data_fingerprint"] if is_fixed else own["data"]
 
 
 def _protocol(runs: Mapping[Path, Results]) -> Protocol:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from avl_prompts.config.method import PLUGINS
 from avl_prompts.config.options import wide_defaults
-from avl_prompts.config.registry import METHODS, PLUGINS
-from avl_prompts.experiments.results import meanings
+from avl_prompts.config.registry import METHODS
+from avl_prompts.experiments.results import recorded_defaults
 from avl_prompts.experiments.scenarios import SCENARIOS
 
 Flat = Mapping[str, Any]
@@ -19,7 +20,7 @@ def label_of(settings: Mapping[str, Any], own: Flat, everyone: Sequence[Flat], u
     of a plugin that was added, and all of a user's own method.
     """
     method, shown = own["method"], {}
-    defaults = {**meanings(settings)[0], **SCENARIOS[settings["scenario"]].defaults}
+    defaults = {**recorded_defaults(settings)[0], **SCENARIOS[settings["scenario"]].defaults}
     ours = None if settings.get("own_method") else METHODS.get(method)
     specs = ours.specs() if ours else {}
     defaults |= wide_defaults(specs, settings.get("width", 0))

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-from avl_prompts.config.methods import DEFAULT_CLIP
 from avl_prompts.config.registry import METHODS
+from avl_prompts.config.training import DEFAULT_CLIP
+from avl_prompts.experiments.config import flags_that_shape
 from avl_prompts.experiments.presets import BACKBONES
+from avl_prompts.experiments.results import INCIDENTAL
 from avl_prompts.experiments.scenarios import SCENARIOS
 
 # The presets' weights, and our default, which was pretrained on the same images.
@@ -22,8 +24,8 @@ _RIVALS = {
     "ranpac": "RanPAC's main table (github.com/RanPAC/RanPAC)",
     "inflora": "mean of the five seeds in InfLoRA's log (github.com/liangyanshuo/InfLoRA)",
 }
-_SUBSETS = ("first_classes", "train_per_class", "test_per_class", "validation")
-_OTHER_STREAMS = ("first_task_classes", "shots")
+# Any other flag of the protocol makes a run one on a subset, or on another stream.
+_FREE = ("scenario", "tasks", "class_order", "class_order_seed", *INCIDENTAL)
 _ABLATIONS = re.compile(r"--(prompts|contrast|projection)\.")
 
 
@@ -70,7 +72,7 @@ class Published:
             and (settings["tasks"] == self.tasks or not SCENARIOS[self.scenario].has_tasks)
             and _kind(settings["backbone"]) == _kind(self._option("--backbone") or self.preset)
             and settings["image_size"] == 224
-            and not any(settings.get(name) for name in (*_SUBSETS, *_OTHER_STREAMS))
+            and not any(settings.get(k) for k in flags_that_shape("protocol") if k not in _FREE)
         )
 
     def _option(self, flag: str) -> str | None:

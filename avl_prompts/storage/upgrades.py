@@ -4,6 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from avl_prompts.storage.ownership import EVENTS_SUFFIX
+
+SETTINGS_VERSION = 3
+"""Of a run's or a comparison's settings, which hold it as `defaults_version`."""
+_PAPER_WEIGHTS = {"paper": "orig_in21k", "paper-dino": "dino", "paper-sam": "sam_in1k"}
+_QUICK_GELU = r"_clip_\d+\.(openai|metaclip_(2pt5b|400m)|dfn[25]b)$"  # They were run with GELU.
 _MODELS = ("CLIPModel", "DualPromptModel", "L2PModel", "SinglePromptModel")
 
 
@@ -32,13 +38,65 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def upgraded_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings in `run.json` or `results.json`, each under the name of its flag."""
+    """The settings in `run.json` or `results.json`, as they would be recorded today.
+
+    Three entries say what else sets an earlier run apart: its `former_defaults`, the settings that
+    were left `unrecorded`, and its `release` if the method has been corrected since.
+    """
     if "backbone_fingerprint" in settings:
         return settings
     release = "0.2.0" if "defaults_version" in settings else "0.1.0"
-    settings = settings if "defaults_version" in settings else _named_as_flags(settings)
-    added = {"split_seed": settings.get("seed", 0)}  # The run's seed split a folder.
-    return settings | added | ({"release": release} if _is_corrected_since(settings) else {})
+    settings = dict(settings if "defaults_version" in settings else _named_as_flags(settings))
+    version, seed = settings["defaults_version"], settings.get("seed", 0)
+    settings |= {
+        "split_seed": seed,  # The run's seed split a folder.
+        "former_defaults": _former_defaults(version, settings) | {"split_seed": seed},
+        "unrecorded": ["backbone_fingerprint", *(["split", "bit_depth"] if version < 2 else [])],
+    }
+    is_corrected = _is_corrected_since(settings)
+    settings.pop("activation", None)
+    return settings | ({"release": release} if is_corrected else {})
+
+
+def upgraded_comparison(content: dict[str, Any]) -> dict[str, Any]:
+    """Runs that have yet to begin get the defaults of those that have."""
+    for method in content["methods"] if content["defaults_version"] < 3 else ():
+        flags = content["flags"] | method["flags"] | {"method": method["name"]}
+        method["former_defaults"] = _former_defaults(content["defaults_version"], flags)
+    return content
+
+
+def events_pattern(settings: dict[str, Any]) -> str:
+    """Release 0.1.0 gave a run's TensorBoard events no suffix to tell them from a user's."""
+    return "events.out.tfevents.*" + (
+        "" if settings.get("defaults_version") == 1 else EVENTS_SUFFIX
+    )
+
+
+def _former_defaults(version: int, run: dict[str, Any]) -> dict[str, Any]:
+    """By flag, those that such a run had and has no longer. None stands for an unset flag."""
+    method, preset, is_digits = run.get("method"), run.get("preset"), run.get("data") == "digits"
+    is_paper, is_stream = preset in _PAPER_WEIGHTS, run.get("scenario") in ("online", "task-free")
+    former: dict[str, Any] = {"clip.schedule": "cosine", "prompts.min_first_task": 0}
+    if is_stream:
+        former["prompts.drift_limit"] = None
+    if method == "ranpac":
+        former["prompts.schedule"] = "cosine"
+    if is_paper:
+        former |= dict.fromkeys(("pixel_mean", "pixel_std", "interpolation")) | {"test_crop": 0.875}
+    if is_paper and method in ("coda", "inflora", "ranpac", "simplecil"):
+        former["backbone"] = f"vit_base_patch16_224.{_PAPER_WEIGHTS[str(preset)]}"
+        former["min_crop_area"] = 0.8 if is_digits else None
+    if version > 1:
+        return former
+    former |= {"split": "exact", "bit_depth": 16, "max_grad_norm": 1.0, "prompts.keys": "learned"}
+    former |= {"statistics.size": 2000, "projection.protect_values": not is_paper}
+    former |= dict.fromkeys(("clip.weight_decay", "clip.first_task_weight_decay"))
+    if method == "best":
+        former |= {"lr": 0.02, "prompts.rank": 0, "flip": not is_digits}
+    if is_stream and run.get("projection"):
+        former["consolidate_every"] = 300  # The contrast had projection's interval.
+    return former
 
 
 def _is_corrected_since(settings: dict[str, Any]) -> bool:
@@ -49,6 +107,7 @@ def _is_corrected_since(settings: dict[str, Any]) -> bool:
         (prompts.get("schedule") == "epochs" and settings["epochs"] > 1)
         or {"rank", "threshold", "num_samples"} <= prompts.keys()  # InfLoRA, or a subclass.
         or clip.get("image_prompt_start") == "uniform"
+        or (settings["defaults_version"] < 2 and re.search(_QUICK_GELU, str(settings["backbone"])))
         or (prompts.get("drift_limit") and (has_small_tasks or settings["tasks"] > 10))
     )
 

@@ -12,8 +12,8 @@ from avalanche.training.plugins import EWCPlugin, LwFPlugin, ReplayPlugin
 from torch import Tensor
 from torch.testing import assert_close
 
-from avl_prompts.config.methods import CLIPOptions
-from avl_prompts.config.registry import PLUGINS, find_method, imported
+from avl_prompts.config.method import PLUGINS, imported
+from avl_prompts.config.registry import find_method
 from avl_prompts.deploy.loading import load_model
 from avl_prompts.models.probing import evaluating
 from avl_prompts.testing.samples import (
@@ -52,7 +52,7 @@ class MethodContract:
     _alone: ClassVar[Tensor]
 
     def backbone(self) -> Any:
-        return _backbone(issubclass(find_method(self.method).options, CLIPOptions), self.depth)
+        return _backbone(find_method(self.method).options.USES_CLIP, self.depth)
 
     def build(self, *plugins: Any, **keywords: Any) -> Any:
         """The strategy, with the random generator at a fixed state."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from avl_prompts import distributed
 from avl_prompts.backbones.loading import check_nothing_to_train, load_vit
+from avl_prompts.config.method import PLUGINS, imported
 from avl_prompts.config.options import wide_defaults
-from avl_prompts.config.registry import PLUGINS, imported
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard

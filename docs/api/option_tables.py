@@ -16,8 +16,8 @@ class OptionTables(griffe.Extension):
     def on_package(self, *, pkg, **kwargs):
         if pkg.name != "avl_prompts":
             return
-        found = [cls for module in pkg["config"].modules.values() for cls in _classes(module)]
-        for cls in found:
+        modules = [*pkg["config"].modules.values(), *pkg["methods"].modules.values()]
+        for cls in (cls for module in modules for cls in _classes(module)):
             options = resolve_name(cls.path)
             if issubclass(options, Options):
                 cls.members.pop("__init__", None)

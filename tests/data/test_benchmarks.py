@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from avl_prompts import domain_benchmark, load_images, split_benchmark
-from avl_prompts.data.catalogue import CLASS_SIZES
 from avl_prompts.data.gathering import as_selection
 from avl_prompts.data.order import shuffled
+from avl_prompts.storage.earlier_results import CLASS_SIZES
 
 
 def write(root, names):
@@ -59,7 +59,7 @@ def test_impossible_streams_are_refused(digits, tasks, options, message):
         split_benchmark(digits, tasks, **options)
 
 
-def test_the_catalogue_has_the_real_sizes_of_digits(digits):
+def test_earlier_results_are_completed_with_the_real_sizes_of_digits(digits):
     train, test = Counter(digits.train.targets), Counter(digits.test.targets)
     assert CLASS_SIZES["digits"] == [(train[label], test[label]) for label in range(10)]
 

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from avl_prompts import ClassStatisticsPlugin, SimpleCIL, export, load_model
 from avl_prompts.cli import main
-from avl_prompts.config.registry import find_method, imported
+from avl_prompts.config.method import imported
+from avl_prompts.config.registry import find_method
 
 OWN = find_method(f"{Path(__file__).parents[2]}/strategies/own_method.py:MyMethod").strategy
 NAMES = ["=rot", 'grün, "hell"', *COLOURS[2:6]]

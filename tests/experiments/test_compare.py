@@ -7,10 +7,8 @@ from helpers import BASELINE_NAMES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from avl_prompts.cli import main
-from avl_prompts.cli.arguments import parse
-from avl_prompts.experiments.planning import plan_comparison
-from avl_prompts.experiments.presets import with_presets
+from avl_prompts.cli import main, parse
+from avl_prompts.experiments.plan import plan_comparison
 from avl_prompts.reports.published import published
 
 
@@ -94,14 +92,14 @@ def test_bad_arguments_start_nothing(compare, tmp_path, capsys, arguments, messa
 def test_each_entry_gets_a_folder_of_its_own_inside_the_output():
     entries = ["clip --clip.context 'a/../b'", "clip --clip.context 'a-..-b'", "clip"]
     runs = plan_comparison(entries, {"data": "digits", "out": Path("out")})
-    assert len({run.out for run in runs}) == 3
-    assert {run.out.parents[1] for run in runs} == {Path("out")}
-    assert runs[0].options["clip.context"] == "a/../b"
+    assert len({run.run.out for run in runs}) == 3
+    assert {run.run.out.parents[1] for run in runs} == {Path("out")}
+    assert runs[0].options["context"] == "a/../b"
 
 
 def resolved(command):
-    settings = with_presets(parse(["run", *shlex.split(command), "--out", "out"]))
-    return settings, settings.method.options.of(settings.keywords())
+    settings = parse(["run", *shlex.split(command), "--out", "out"])
+    return settings, settings.method.options.of(settings.options)
 
 
 @pytest.mark.parametrize(
@@ -118,22 +116,26 @@ def resolved(command):
 )
 def test_each_dataset_has_the_papers_settings(command, expected, prompts):
     settings, found = resolved(command)
-    assert (found.lr, found.train_mb_size, found.train_epochs, settings.tasks or 10) == expected
+    assert (found.lr, found.train_mb_size, found.train_epochs, settings.run.tasks or 10) == expected
     assert prompts.items() <= found.values().items()
 
 
 def test_a_preset_gives_way_to_options_even_where_they_are_the_defaults():
     settings, _ = resolved("l2p-pgp --data cub200 --preset paper-sam")
-    assert (settings.backbone, settings.test_crop) == ("vit_base_patch16_224.sam_in1k", 0.875)
-    assert settings.keywords("projection") == {
+    assert settings.run.backbone == "vit_base_patch16_224.sam_in1k"
+    assert settings.options["test_crop"] == 0.875
+    assert settings.plugins["projection"] == {
         "space": "summed",
         "protect_values": False,
         "project_step": False,
     }
     options = "--preset paper --test-crop 1 --projection.project-step True"
     settings, _ = resolved(f"l2p-pgp --data cub200 {options}")
-    assert (settings.test_crop, settings.options["projection.project_step"]) == (1, True)
-    assert resolved("best --data cub200 --preset paper")[0].plugins == ["statistics"]
+    assert (settings.options["test_crop"], settings.plugins["projection"]["project_step"]) == (
+        1,
+        True,
+    )
+    assert [*resolved("best --data cub200 --preset paper")[0].plugins] == ["statistics"]
 
 
 def test_every_published_figure_has_a_command_on_its_own_protocol():
@@ -141,7 +143,7 @@ def test_every_published_figure_has_a_command_on_its_own_protocol():
         stream = f"--data {cell.data} --scenario {cell.scenario} --tasks {cell.tasks}"
         settings, _ = resolved(f"{cell.method} {cell.options} {stream} --preset {cell.preset}")
         assert cell.shares_protocol(
-            vars(settings) | {"image_size": 224, "method": settings.method.name}
+            vars(settings.run) | {"image_size": 224, "method": settings.method.name}
         )
 
 
@@ -155,13 +157,19 @@ def test_a_shared_option_tunes_plugins_and_one_in_quotes_adds_them():
     ]
     shared = "--projection.threshold 0.7 --prompts.drift-limit 0.2 --data digits --out out"
     runs = parse(["compare", *entries, *shared.split()])
-    assert [run.plugins for run in runs] == [[], ["projection"], ["statistics"], ["contrast"], []]
-    assert [run.options.get("prompts.drift_limit") for run in runs] == [None, None, 0.2, 1, None]
+    assert [[*run.plugins] for run in runs] == [
+        [],
+        ["projection"],
+        ["statistics"],
+        ["contrast"],
+        [],
+    ]
+    assert [run.given.get("prompts.drift_limit") for run in runs] == [None, None, 0.2, 1, None]
     runs = parse(
         ["compare", "l2p", "clip", "ewc", "--projection.enabled", "True", *shared.split()[4:]]
     )
-    assert [with_presets(run).keywords("projection") for run in runs[:2]] == [
+    assert [run.plugins["projection"] for run in runs[:2]] == [
         {},
         {"threshold": 0.9},
     ]
-    assert [run.plugins for run in runs] == [["projection"], ["projection"], []]
+    assert [[*run.plugins] for run in runs] == [["projection"], ["projection"], []]

@@ -11,11 +11,10 @@ from stored_cases import RUNS, STORED, write_backbones, write_images
 from torch.testing import assert_close
 
 import avl_prompts
-from avl_prompts.cli import main
-from avl_prompts.cli.arguments import parse
+from avl_prompts.cli import main, parse
 from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments import recording
-from avl_prompts.experiments.preparing import prepare
+from avl_prompts.experiments.launch import prepare
 from avl_prompts.storage.checkpoint import read_checkpoint
 
 FILE = """
@@ -87,20 +86,22 @@ def test_a_file_is_its_command_however_it_was_saved():
     assert parsed("compare --config a.toml") == typed
     Path("b.toml").write_bytes(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
     assert parse(["compare", "--config", "b.toml"]) == typed
-    assert repr(parse(["compare", "--config", "b.toml"])[0].epochs) == "2.0"
+    assert repr(parse(["compare", "--config", "b.toml"])[0].run.epochs) == "2.0"
 
 
 def test_flags_override_a_file_and_its_methods_even_with_a_default():
     runs = parsed("compare --config a.toml --lr 0.5 --no-final-only --epochs None --seeds 7")
-    assert [(r.lr, r.final_only, r.epochs, r.seed) for r in runs] == [(0.5, False, None, 7)] * 2
-    assert "lr_0.5" in str(runs[0].out)
+    found = [(r.options["lr"], r.run.final_only, r.run.epochs, r.run.seed) for r in runs]
+    assert found == [(0.5, False, None, 7)] * 2
+    assert "lr_0.5" in str(runs[0].run.out)
     one = parsed("run l2p --config a.toml --seed 3")
-    assert (one.lr, one.seed, one.plugins, one.out) == (0.01, 3, ["projection"], Path("läufe"))
+    assert (one.options["lr"], one.run.seed, one.run.out) == (0.01, 3, Path("läufe"))
+    assert one.plugins == {"projection": {}}
     best = parsed(
         "run --config a.toml --out o",
         'method="best"\ndata="digits"\nseed=4\nprompts.drift_limit="None"',
     )
-    assert (best.seed, best.options) == (4, {"prompts.drift_limit": None})
+    assert (best.run.seed, best.options["drift_limit"]) == (4, None)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_flags_override_a_file_and_its_methods_even_with_a_default():
         ("lr =", "rl = 1\nlr =", "Unknown key 'rl'"),
         ("top_k", "topk", r"Did you mean --prompts\.top-k\?"),
         ("epochs = 2", 'epochs = "2"', "epochs must be a number"),
-        ("final-only = true", 'final-only = "no"', "final_only must be true or false"),
+        ("final-only = true", 'final-only = "no"', "final_only must be True or False"),
         ("top_k = 1", "top_k = true", r"prompts\.top_k must be a whole number, got True"),
         ("[0, 1]", "2", "seeds must be a list"),
         ('name = "replay"', 'nam = "replay"', "a table with name"),
@@ -144,9 +145,9 @@ def test_run_does_not_choose_among_a_files_methods_or_seeds():
 def test_a_record_gives_back_every_setting(run, small, backbone_for):
     size = "--statistics.size 8" if run in ("best", "ranpac") else ""
     words = f"run {run} {small} --backbone {backbone_for(run)} {size} --out a"
-    first = prepare(parse(words.split())).resolved
+    first = prepare(parse(words.split())).settings
     Path("run.json").write_text(json.dumps(first, default=str))
-    again = prepare(parse(["run", "--config", "run.json", "--out", "a"])).resolved
+    again = prepare(parse(["run", "--config", "run.json", "--out", "a"])).settings
     assert again == first | {"consolidate_every": None}
 
 

@@ -14,9 +14,7 @@ from stored_cases import write_backbones, write_images
 
 import avl_prompts
 from avl_prompts import PromptTemplate
-from avl_prompts.cli import main
-from avl_prompts.cli.arguments import parse
-from avl_prompts.experiments.presets import with_presets
+from avl_prompts.cli import main, parse
 from avl_prompts.heads.statistics import ClassStatistics
 from avl_prompts.reports.grouping import find_runs, group_runs
 
@@ -148,8 +146,7 @@ def test_a_folders_test_images_follow_the_split_seed_alone():
 def test_a_folders_name_selects_no_preset(method, name):
     Path(name).mkdir()
     named, plain = (
-        with_presets(parse(["run", method, "--data", data, "--out", "o"])).flags()
-        for data in (name, "data")
+        parse(["run", method, "--data", data, "--out", "o"]).flags for data in (name, "data")
     )
     assert named | {"data": "data"} == plain
 
@@ -196,13 +193,10 @@ def test_solving_the_head_is_booked_as_training(monkeypatch):
     ],
 )
 def test_the_paper_preset_reads_images_as_each_methods_authors_do(line, weights, expected):
-    run = with_presets(parse(["run", "--preset", "paper", *line.split(), "--out", "o"]))
-    assert (run.min_crop_area, run.test_crop, run.interpolation) == expected
-    assert (run.backbone, run.pixel_mean, run.pixel_std) == (
-        f"vit_base_patch16_224.{weights}",
-        (0,),
-        (1,),
-    )
+    config = parse(["run", "--preset", "paper", *line.split(), "--out", "o"])
+    assert tuple(map(config.flags.get, ("min_crop_area", "test_crop", "interpolation"))) == expected
+    assert config.run.backbone == f"vit_base_patch16_224.{weights}"
+    assert (config.options["pixel_mean"], config.options["pixel_std"]) == ((0,), (1,))
 
 
 @pytest.mark.parametrize(
@@ -226,6 +220,6 @@ def test_a_comparison_writes_its_log_in_a_windows_code_page(start, monkeypatch):
 def test_on_windows_a_backslash_stays_and_commands_have_double_quotes(monkeypatch, capsys):
     monkeypatch.setattr("avl_prompts.text._ON_WINDOWS", True)
     (run,) = parse(["compare", r"l2p --backbone local-dir:C:\vit", "--data", "data", "--out", "o"])
-    assert run.backbone == r"local-dir:C:\vit"
+    assert run.run.backbone == r"local-dir:C:\vit"
     stopped(f"run single {SMALL} {SINGLE} --out 'my run'", monkeypatch)
     assert '--out "my run" --resume' in capsys.readouterr().err

@@ -17,8 +17,7 @@ from torch.testing import assert_close
 import avl_prompts
 from avl_prompts import L2P, DualPrompt, GradientProjectionPlugin, PromptContrastPlugin, load_model
 from avl_prompts.api import show_run
-from avl_prompts.cli import main
-from avl_prompts.cli.arguments import parse
+from avl_prompts.cli import main, parse
 from avl_prompts.config.registry import find_method
 from avl_prompts.storage.checkpoint import read_checkpoint
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 from avl_prompts.cli import main
-from avl_prompts.experiments.board import Board
+from avl_prompts.experiments.display import Board
 from avl_prompts.experiments.folder import OutputFolder
 from avl_prompts.storage.checkpoint import read_checkpoint
 from avl_prompts.storage.files import sole_writer

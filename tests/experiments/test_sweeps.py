@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -14,10 +13,9 @@ from stored_cases import write_images
 
 import avl_prompts
 from avl_prompts.api import RunsFailed
-from avl_prompts.cli import main
-from avl_prompts.cli.arguments import parse
+from avl_prompts.cli import main, parse
 from avl_prompts.data.images import ImageData, Images
-from avl_prompts.experiments.preparing import prepare
+from avl_prompts.experiments.launch import prepare
 from avl_prompts.experiments.winners import winners_of
 
 
@@ -31,7 +29,7 @@ def plan(words):
 
 
 def scored(runs, accuracy):
-    return {run.out: SimpleNamespace(final_accuracy=accuracy(run)) for run in runs}
+    return {run.run.out: SimpleNamespace(final_accuracy=accuracy(run)) for run in runs}
 
 
 def test_each_method_gets_the_part_of_the_grid_that_it_takes():
@@ -39,20 +37,20 @@ def test_each_method_gets_the_part_of_the_grid_that_it_takes():
         "l2p 'ewc --grid.lr 1e-5 1e-4' 'naive --lr 1' simplecil --grid.lr 0.1 0.10 0.2 "
         "--grid.prompts.top-k 1 2"
     )
-    assert [run.out.parent.name for run in runs] == [
+    assert [run.run.out.parent.name for run in runs] == [
         *(f"l2p_lr_{lr}_prompts.top-k_{k}" for lr in (0.1, 0.2) for k in (1, 2)),
         *("ewc_lr_1e-05", "ewc_lr_0.0001", "naive_lr_1", "simplecil"),
     ]
-    assert [run.lr for run in runs] == [0.1, 0.1, 0.2, 0.2, 1e-5, 1e-4, 1, None]
-    assert all(run.validation for run in runs)
+    assert [run.options.get("lr") for run in runs] == [0.1, 0.1, 0.2, 0.2, 1e-5, 1e-4, 1, None]
+    assert all(run.run.validation for run in runs)
     assert runs[1].label == "l2p --lr 0.1 --prompts.top-k 2, seed 0"
 
 
 def test_a_plugin_that_is_off_is_not_tuned():
     grid = "--grid.projection.enabled False True --grid.projection.threshold 0.6 0.7"
     for words in (f"l2p {grid}", f"'l2p {grid}'"):
-        found = [(run.plugins, run.options.get("projection.threshold")) for run in plan(words)]
-        assert found == [([], None), (["projection"], 0.6), (["projection"], 0.7)]
+        found = [run.plugins for run in plan(words)]
+        assert found == [{}, {"projection": {"threshold": 0.6}}, {"projection": {"threshold": 0.7}}]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +75,7 @@ def test_a_bad_grid_is_refused_before_any_run(words, message):
 def test_the_winner_has_the_best_mean_of_those_that_finished_on_each_stream():
     runs = plan("l2p --grid.lr 1 2 3 --grid.tasks 2 5 --seeds 0 1")
     table = {1: (90, 10), 2: (60, 50), 3: (99, 99)}
-    finished = scored(runs, lambda run: table[run.lr][run.seed] - run.tasks)
+    finished = scored(runs, lambda run: table[run.options.get("lr")][run.run.seed] - run.run.tasks)
     del finished[Path("out/l2p_lr_3_tasks_2/seed1")]
     found = [(w.chosen, w.final_accuracy, w.rivals) for w in winners_of(runs, finished)]
     assert found == [({"lr": 2, "tasks": 2}, 53, 1), ({"lr": 3, "tasks": 5}, 94, 2)]
@@ -96,11 +94,11 @@ def test_the_winner_has_the_best_mean_of_those_that_finished_on_each_stream():
 def test_a_winners_command_differs_only_in_its_images_and_its_folder(words):
     runs = plan(words)
     (winner,) = winners_of(runs, scored(runs, lambda _: 50))
-    tuned = [run for run in runs if run.out.parent == runs[0].out.parent]
+    tuned = [run for run in runs if run.run.out.parent == runs[0].run.out.parent]
     tested = parse(shlex.split(winner.command)[1:])
-    assert {run.out.parents[1] for run in tested} == {Path("out-test")}
-    assert [replace(run, out=None) for run in tested] == [
-        replace(run, out=None, validation=False) for run in tuned
+    assert {run.run.out.parents[1] for run in tested} == {Path("out-test")}
+    assert [run.with_flags(out=Path()) for run in tested] == [
+        run.with_flags(out=Path(), validation=False) for run in tuned
     ]
 
 

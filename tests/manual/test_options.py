@@ -2,9 +2,10 @@
 
 import pytest
 
-from avl_prompts.config.methods import SinglePromptOptions
-from avl_prompts.config.registry import METHODS, PLUGINS
+from avl_prompts.config.method import PLUGINS
+from avl_prompts.config.registry import METHODS
 from avl_prompts.config.training import PromptOptions
+from avl_prompts.methods.single import SinglePromptOptions
 from manual.pages import text_of
 
 _PAGES = {

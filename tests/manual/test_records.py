@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from avl_prompts.cli.arguments import parse
+from avl_prompts.cli import parse
 from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import METHODS
-from avl_prompts.experiments.request import dotted
+from avl_prompts.experiments.request import read_keywords
 from manual.pages import ROOT
 
 CONFIGS = ROOT / "benchmarks/configs"
@@ -31,12 +31,12 @@ def _data_folders(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(p.name for p in (ROOT / "benchmarks/results").iterdir()))
 def test_each_record_has_the_settings_of_its_configuration(name):
-    records = [dotted(record["settings"]) for record in records_of(name)]
+    records = [read_keywords(record["settings"]) for record in records_of(name)]
     by_folder = {record["out"]: record for record in records}
     runs = runs_of(name)
-    assert {run.out.as_posix() for run in runs} == by_folder.keys()
+    assert {run.run.out.as_posix() for run in runs} == by_folder.keys()
     for run in runs:
-        asked = json.loads(json.dumps(run.flags(), default=str))
+        asked = json.loads(json.dumps(dict(run.given), default=str))
         assert asked == {flag: by_folder[asked["out"]][flag] for flag in asked}
 
 
@@ -47,7 +47,7 @@ def test_the_recipes_defaults_for_vit_b_won_its_sweep_and_are_those_of_its_full_
     defaults = best.defaults() | wide_defaults(best.specs())
     defaults |= {"image_size": 224, "precision": "bf16", "recent_batches": None}
     for record in (max(sweep, key=lambda record: record["final_accuracy"]), full):
-        settings = dotted(record["settings"])
+        settings = read_keywords(record["settings"])
         shared = defaults.keys() & settings.keys() - {"device", "compile"}
         assert {"lr", "prompts.rank", "statistics.size"} < shared
         assert {flag: settings[flag] for flag in shared} == {k: defaults[k] for k in shared}
@@ -56,7 +56,9 @@ def test_the_recipes_defaults_for_vit_b_won_its_sweep_and_are_those_of_its_full_
 @pytest.mark.parametrize("name", ["cifar100", "omniglot", "pacs"])
 def test_each_rivals_rate_is_in_its_sweep_on_validation_images(name):
     sweep = runs_of(f"{name}-rates")
-    assert all(run.validation for run in sweep)
-    chosen = {(run.method.name, run.lr) for run in runs_of(name) if run.lr}
+    assert all(run.run.validation for run in sweep)
+    chosen = {
+        (run.method.name, run.given.get("lr")) for run in runs_of(name) if run.given.get("lr")
+    }
     assert len(chosen) == 3
-    assert chosen <= {(run.method.name, run.lr) for run in sweep}
+    assert chosen <= {(run.method.name, run.given.get("lr")) for run in sweep}

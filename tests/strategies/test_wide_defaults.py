@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from avl_prompts import BestPrompt, ClassStatisticsPlugin, SinglePrompt, load_model
 from avl_prompts.cli import main
-from avl_prompts.config.methods import BestPromptOptions
 from avl_prompts.heads.statistics import ClassStatistics
+from avl_prompts.methods.single import BestPromptOptions
 
 NARROW, WIDE = (0.02, 0, 2000), (0.005, 16, 10_000)
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torchvision.transforms.functional import pil_to_tensor
 
 from avl_prompts import cli, load_images, load_model
-from avl_prompts.cli.arguments import parse
+from avl_prompts.cli import parse
 from manual.pages import ROOT, blocks_of, text_of
 
 ANIMALS = ["beaver", "fox", "hare", "wolf"]

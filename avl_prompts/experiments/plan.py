@@ -1,13 +1,14 @@
-"""Merge a command's arguments, its --config and what it resumes into runs. Imports no torch."""
+"""Turn a command, with its --config and whatever it resumes, into the runs that it asks for."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from avl_prompts.experiments.comparison import Plan, plan_of, why_not_shared
-from avl_prompts.experiments.config_file import read_toml
-from avl_prompts.experiments.flags import settings_for
+from avl_prompts.config.values import checked
+from avl_prompts.data.catalogue import check_source
+from avl_prompts.experiments.comparison import Plan, refuse_out_and_seed, why_not_shared
+from avl_prompts.experiments.config import RunConfig, configure
 from avl_prompts.experiments.request import (
     Entry,
     Named,
@@ -16,24 +17,20 @@ from avl_prompts.experiments.request import (
     option_of,
     overriding,
     read_entry,
-    refuse_out_and_seed,
+    read_toml,
 )
-from avl_prompts.experiments.settings import RunSettings
 from avl_prompts.experiments.stored import find_stored, read_stored
-from avl_prompts.experiments.values import checked
 
 _ORDERS = {"class_order_seed", "class_order_seeds"}
 
 
-def plan_run(
-    method: Named | None, flags: Mapping[str, Any], config: str | Path | None = None
-) -> RunSettings:
+def plan_run(methods: Iterable[Named], flags: Mapping[str, Any]) -> RunConfig:
     typed = {k: v for k, v in flags.items() if k != "seed"}
     typed |= {"seeds": [flags["seed"]]} if "seed" in flags else {}
-    request = _request("run", [method] if method else [], typed, config)
+    request = _request("run", methods, typed)
     if len(request.entries) != 1:
-        several = ", but the file has several. Name one, or use compare." if request.entries else ""
-        raise ValueError(f"run needs one method{several}")
+        several = ", but the command or the file has several. Name one, or use compare."
+        raise ValueError(f"run needs one method{several if request.entries else ''}")
     (entry,) = request.entries
     refuse_out_and_seed(entry.method, entry.flags)
     merged = overriding(entry.flags, request.flags)
@@ -43,21 +40,23 @@ def plan_run(
             "Several seeds, class_order_seeds and a grid are for compare. Use avl-prompts "
             "compare, or give run one --seed and no grid."
         )
-    return replace(settings_for(entry.method, {"seed": seeds[0]} | merged), **request.inherited)
+    config = configure(entry.method, {"seed": seeds[0]} | merged, **entry.inherited)
+    check_source(config.run.data, config.run.test_list)
+    return config
 
 
-def plan_comparison(
-    methods: Iterable[Named], flags: Mapping[str, Any], config: str | Path | None = None
-) -> Plan:
-    return plan_of(_request("compare", methods, flags, config))
+def plan_comparison(methods: Iterable[Named], flags: Mapping[str, Any]) -> Plan:
+    plan = Plan(_request("compare", methods, flags))
+    for config in plan:
+        check_source(config.run.data, config.run.test_list)
+    return plan
 
 
-def _request(
-    command: str, methods: Iterable[Named], flags: Mapping[str, Any], config: str | Path | None
-) -> Request:
-    request = Request([read_entry(method) for method in methods], flags)
-    if config is not None:
-        path = Path(config).expanduser()
+def _request(command: str, methods: Iterable[Named], flags: Mapping[str, Any]) -> Request:
+    own = {flag: value for flag, value in flags.items() if flag != "config"}
+    request = Request([read_entry(method) for method in methods], own)
+    if flags.get("config") is not None:
+        path = Path(flags["config"]).expanduser()
         if not path.is_file():
             raise ValueError(f"--config needs a TOML file or a run.json, and {path} is no file")
         if path.suffix.lower() == ".json":
@@ -69,8 +68,6 @@ def _request(
     if checked("resume", request.flags.get("resume", False), bool) and not _is_whole(request):
         out = checked("out", request.flags["out"], Path).expanduser()
         request = _over_stored(request, find_stored(out, command))
-        # The folder itself refuses settings that differ from its own.
-        request = replace(request, inherited={**request.inherited, "repeats": None})
     return request
 
 
@@ -91,7 +88,7 @@ def _over(upper: Request, lower: Request) -> Request:
     if _ORDERS & {*map(option_of, upper.flags)}:
         flags = {flag: value for flag, value in flags.items() if option_of(flag) not in _ORDERS}
     entries = [e if e in upper.entries else e.overridden(upper.flags) for e in lower.entries]
-    return Request(entries, overriding(upper.flags, flags), lower.inherited)
+    return Request(entries, overriding(upper.flags, flags))
 
 
 def _selected(file: Request, typed: Request) -> Request:

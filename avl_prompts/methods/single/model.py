@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avl_prompts.backbones.edits import Edits
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.methods import SinglePromptOptions
+from avl_prompts.methods.single import SinglePromptOptions
 from avl_prompts.models.blocks import LowRankChanges, Prefixes
 from avl_prompts.models.prompt_model import PromptModel
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from avl_prompts.backbones.edits import Edit, LowRank
 from avl_prompts.backbones.hardware import as_float64
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.rivals import InfLoRAOptions
+from avl_prompts.methods.inflora import InfLoRAOptions
 from avl_prompts.models.per_task import PerTask
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.plugins.projection.basis import Subspace, gram_matrix

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from avl_prompts.backbones.clip_loading import load_clip
 from avl_prompts.backbones.clip_towers import ImageProjection, image_tower
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.methods import CLIPOptions
 from avl_prompts.heads.class_words import class_words
 from avl_prompts.heads.text import TextHead
+from avl_prompts.methods.clip import CLIPOptions
 from avl_prompts.models.blocks import uniform_parameter
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.models.protocol import Prompt

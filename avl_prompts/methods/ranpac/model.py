@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.edits import Edit
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.rivals import RanPACOptions
 from avl_prompts.heads.cosine import CosineHead
+from avl_prompts.methods.ranpac import RanPACOptions
 from avl_prompts.models.prompt_model import PromptModel
 
 

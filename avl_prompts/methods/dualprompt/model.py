@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.edits import Edit, Edits, Prefix
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.methods import DualPromptOptions
+from avl_prompts.methods.dualprompt import DualPromptOptions
 from avl_prompts.models.blocks import Prefixes, uniform_parameter
 from avl_prompts.models.pool import cosine_distances
 from avl_prompts.models.prompt_model import PromptModel

@@ -1,7 +1,4 @@
-"""Check an option's value against its type, and spell it as on a command line.
-
-Imports no torch.
-"""
+"""Check or parse an option's value by its type, and spell it as on a command line."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,13 +12,17 @@ from avl_prompts.config.options import as_typed
 
 _ACCEPTED = {bool: bool, int: Integral, float: Real, str: (str, PathLike), Path: (str, PathLike)}
 _NAMES = {
-    bool: "true or false",
+    bool: "True or False",
     int: "a whole number",
     float: "a number",
     str: "a string",
     Path: "a path",
     NoneType: "'None'",
 }
+
+
+class Words(tuple[str, ...]):
+    """A flag's value as it was typed."""
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -32,11 +33,17 @@ def is_list(kind: Any) -> bool:
     return get_origin(kind) in (tuple, list, Sequence)
 
 
+def takes_list(kind: Any) -> bool:
+    return any(map(is_list, alternatives(kind)))
+
+
 def checked(name: str, value: Any, kind: Any) -> Any:
-    """As the command line would give it. TOML has no None, so the string "None" stands for it."""
+    """The value in that type. TOML has no None, so the string "None" stands for it."""
     try:
         return _converted(value, kind)
     except TypeError:
+        if isinstance(value, Words):
+            name, value = as_typed(name), " ".join(value)
         raise ValueError(f"{name} must be {_described(kind)}, got {value!r}") from None
 
 
@@ -54,12 +61,15 @@ def flag_words(flag: str, value: Any) -> list[str]:
 
 def _converted(value: Any, kind: Any) -> Any:
     kinds = alternatives(kind)
-    if NoneType in kinds and (value is None or (isinstance(value, str) and value == "None")):
+    is_none = value is None or (isinstance(value, str | Words) and value in ("None", ("None",)))
+    if is_none and NoneType in kinds:
         return None
     if len(kinds) > 1:
         for one in kinds:
             with suppress(TypeError):
                 return _converted(value, one)
+    elif isinstance(value, Words):
+        return _parsed(value, kind)
     elif kind in _ACCEPTED:
         if isinstance(value, _ACCEPTED[kind]) and isinstance(value, bool) == (kind is bool):  # type: ignore[arg-type]
             return kind(value)
@@ -68,12 +78,31 @@ def _converted(value: Any, kind: Any) -> Any:
             return value
     elif is_list(kind):
         if isinstance(value, Sequence) and not isinstance(value, str):
-            items = [item for item in get_args(kind) if item is not ...]
-            converted = [_converted(v, items[i % len(items)]) for i, v in enumerate(value)]
-            return converted if get_origin(kind) is list else tuple(converted)
+            return _items(value, kind)
     elif kind is not NoneType:  # A user's option may have any other type.
         return value
     raise TypeError
+
+
+def _parsed(words: Words, kind: Any) -> Any:
+    if is_list(kind):
+        return _items([Words([word]) for word in words], kind)
+    choices = get_args(kind) if get_origin(kind) is Literal else (True, False) * (kind is bool)
+    if len(words) == 1 and kind is not NoneType:
+        with suppress(KeyError, ValueError):
+            if choices:
+                return {str(choice): choice for choice in choices}[words[0]]
+            return kind(words[0]) if kind in _ACCEPTED else words[0]
+    raise TypeError
+
+
+def _items(values: Sequence[Any], kind: Any) -> Any:
+    kinds = get_args(kind)
+    if get_origin(kind) is not tuple or ... in kinds:
+        kinds = kinds[:1] * len(values)
+    if len(kinds) != len(values):
+        raise TypeError
+    return (list if get_origin(kind) is list else tuple)(map(_converted, values, kinds))
 
 
 def _described(kind: Any) -> str:

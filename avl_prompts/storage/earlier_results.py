@@ -1,18 +1,29 @@
-"""Final and average incremental accuracy for runs that were recorded without them."""
+"""Fill in what earlier releases did not record, where other runs of a report can tell it."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from math import isclose
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from avl_prompts.data.catalogue import CLASS_SIZES
-from avl_prompts.experiments.results import Results
-from avl_prompts.experiments.scenarios import SCENARIOS
+if TYPE_CHECKING:
+    from avl_prompts.experiments.results import Results
+
+_DIGITS = (178, 182, 177, 183, 181, 182, 181, 179, 174, 180)
+CLASS_SIZES = {  # By label, the numbers of training and test images.
+    "digits": [(count - round(count / 5), round(count / 5)) for count in _DIGITS],
+    "cifar100": [(500, 100)] * 100,
+    "tiny-imagenet": [(500, 50)] * 200,
+}
 
 
 def with_later_figures(runs: Mapping[Path, Results]) -> dict[Path, Results]:
-    """They need each task's number of test images, which is looked up and never guessed."""
+    """Final and average incremental accuracy. They need each task's number of test images, which
+    is looked up and never guessed.
+    """
     found = dict(runs)
     for folder, run in runs.items():
         if run.task_test_images is None and (
@@ -29,7 +40,7 @@ def _completed(run: Results, runs: Iterable[Results]) -> Results:
         return run
     if counts := _of_twin(run, runs):
         return run.with_test_images(counts)
-    has_tasks = SCENARIOS[run.settings["scenario"]].has_tasks
+    has_tasks = run.settings["scenario"] != "task-free"
     if has_tasks and len(run.task_classes) > 1:
         return run
     average = run.average_accuracy  # It already weighs images equally.
@@ -72,3 +83,21 @@ def _of_checkpoint(run: Results, folder: Path) -> list[int] | None:
         if all(isclose(100 * correct / count, value or 0) for (correct, count), value in last):
             return [count for (_, count), _ in last]
     return None
+
+
+def source_of(run: Results, runs: Iterable[Results]) -> str:
+    """The same for runs on the same images, however their seeds divided those."""
+    own = run.settings
+    if own.get("source_fingerprint") or not own.get("data_fingerprint"):
+        return own.get("source_fingerprint") or ""
+    # It is from a release that recorded only the fingerprint of its own split.
+    twins = [
+        r.settings for r in runs if r.settings.get("data_fingerprint") == own["data_fingerprint"]
+    ]
+    for twin in twins:
+        if twin.get("source_fingerprint"):
+            return twin["source_fingerprint"]
+    is_fixed = own["data"] in (*CLASS_SIZES, "imagenet-r", "cub200") or any(
+        twin["seed"] != own["seed"] for twin in twins
+    )
+    return own["data_fingerprint"] if is_fixed else own["data"]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.methods import L2POptions
+from avl_prompts.methods.l2p import L2POptions
 from avl_prompts.models.pool import PromptPool
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.models.protocol import Prompt

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.edits import Edit, Edits, Prefix
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.rivals import CODAOptions
+from avl_prompts.methods.coda import CODAOptions
 from avl_prompts.models.blocks import Prefixes
 from avl_prompts.models.per_task import PerTask
 from avl_prompts.models.prompt_model import PromptModel

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from avl_prompts.backbones.vit import FrozenViT
-from avl_prompts.config.rivals import SimpleCILOptions
 from avl_prompts.heads.cosine import ClassMeans
+from avl_prompts.methods.simplecil import SimpleCILOptions
 from avl_prompts.models.prompt_model import PromptModel
 
 if TYPE_CHECKING:

@@ -1,0 +1,98 @@
+"""What the commands know of a method, without importing its model or its strategy."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from avl_prompts.config import plugins
+from avl_prompts.config.options import Options, Spec
+from avl_prompts.config.training import PromptOptions, TrainingOptions
+
+PLUGINS: dict[str, tuple[type[Options], str]] = {
+    "projection": (plugins.ProjectionOptions, "avl_prompts:GradientProjectionPlugin"),
+    "contrast": (plugins.ContrastOptions, "avl_prompts:PromptContrastPlugin"),
+    "statistics": (plugins.StatisticsOptions, "avl_prompts:ClassStatisticsPlugin"),
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    """`strategy` and `model` are classes, or for our methods their import paths."""
+
+    name: str
+    options: type[TrainingOptions]
+    strategy: Any
+    model: Any = None
+    plugins: tuple[str, ...] = ()
+    """Those that the name adds to the strategy."""
+    sha256: str | None = None
+    """Of a user's code when its class was first met, since later edits are not what runs."""
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self.strategy, str)
+
+    @property
+    def is_baseline(self) -> bool:
+        return not issubclass(self.options, PromptOptions)
+
+    @property
+    def default_plugins(self) -> tuple[str, ...]:
+        return (*self.plugins, *self.options.PLUGINS)
+
+    @property
+    def file(self) -> Path | None:
+        """Where a user's method is defined, unless that was typed in."""
+        return None if self.is_ours else file_of(self.strategy)
+
+    @property
+    def defined_in(self) -> str | None:
+        """The name of the file or module of a user's method, which tells namesakes apart."""
+        if self.is_ours:
+            return None
+        return self.file.stem if self.file else self.strategy.__module__
+
+    def plugins_with(self, flags: Mapping[str, Any]) -> list[str]:
+        """Any flag of a plugin adds it, unless its `enabled` is False."""
+        wanted = {*self.default_plugins, *(flag.partition(".")[0] for flag in flags)}
+        return [name for name in PLUGINS if flags.get(f"{name}.enabled", name in wanted)]
+
+    def defaults(self) -> dict[str, Any]:
+        """By flag, as `results.json` would hold them."""
+        values = {flag: spec.default for flag, spec in self.specs().items()}
+        return values | self.options().by_flag()
+
+    def absent(self) -> dict[str, Any]:
+        """By flag, what a record that lacks it meant, where that is not its default."""
+        return {k: spec.absent for k, spec in self.specs().items() if spec.absent is not ...}
+
+    def specs(self) -> dict[str, Spec]:
+        """By flag: its own options, and those of the plugins that it can take."""
+        useless = PLUGINS if self.is_baseline else self.options.USELESS_PLUGINS
+        groups = [self.options, *(PLUGINS[name][0] for name in PLUGINS if name not in useless)]
+        specs = {flag: g.specs()[name] for g in groups for flag, name in g.flags().items()}
+        for group in groups[1:]:
+            flag = f"{group.GROUP}.enabled"
+            specs[flag] = Spec(bool, group.GROUP in self.default_plugins, flag)
+        return specs
+
+
+def imported(target: Any) -> Any:
+    return resolve_name(target) if isinstance(target, str) else target
+
+
+def built_in(
+    name: str, options: Any, strategy: str, model: str, variants: Mapping[str, str] = {}
+) -> list[Method]:
+    """A method in the folder of its `options`, and `variants` of it that each add a plugin."""
+    folder = options.__module__
+    method = Method(name, options, f"avl_prompts:{strategy}", f"{folder}.model:{model}")
+    return [method, *(replace(method, name=k, plugins=(plugin,)) for k, plugin in variants.items())]
+
+
+def file_of(code: Any) -> Path | None:
+    file = getattr(inspect.getmodule(code), "__file__", "")
+    return Path(file) if file and Path(file).is_file() else None
