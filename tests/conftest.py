@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import replace
@@ -25,6 +26,13 @@ torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl on a b
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Runs and scripts end in `gc.collect()`, which takes half a second to walk the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
