@@ -1,24 +1,26 @@
 """Run functions in real processes, forked from one that has paid for the imports."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import socket
 import sys
 
+import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from avl_prompts import cli
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["avl_prompts.api", "avl_prompts.strategies"])
+CONTEXT.set_forkserver_preload(["avl_prompts.api", "avl_prompts.strategies", "pytest", "tyro"])
 _PATIENCE = 240
 
 
 def run_processes(*calls):
     """Each call is (function, *arguments). Returns the exit codes, with None for a hang."""
-    processes = [CONTEXT.Process(target=call[0], args=call[1:]) for call in calls]
+    processes = [CONTEXT.Process(target=_call, args=call) for call in calls]
     for process in processes:
         process.start()
     codes = []
@@ -28,6 +30,11 @@ def run_processes(*calls):
     for process in processes:
         process.kill()
     return codes
+
+
+def _call(function, *arguments):
+    gc.freeze()  # A collection would walk the imports, and so copy the pages that they share.
+    function(*arguments)
 
 
 def run_ranks(function, *arguments, ranks=2):
@@ -43,6 +50,16 @@ def _as_rank(rank, ranks, port, function, *arguments):
     os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
     function(*arguments)
+
+
+def pytest_without_gpus(arguments, folder, log):
+    """Run pytest in `folder`, with all its output in `log`."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTEST_ADDOPTS="")
+    os.chdir(folder)
+    with log.open("w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.exit(int(pytest.main([*map(str, arguments)])))
 
 
 def command_until(arguments, log, moment=None, count=0, how=signal.SIGKILL):

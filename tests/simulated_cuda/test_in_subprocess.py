@@ -1,11 +1,9 @@
 """Run the tests marked `cuda` on the simulated devices, which take a process of their own."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from processes import pytest_without_gpus, run_processes
 
 from simulated_cuda.installing import why_impossible
 from simulated_cuda.plugin import NOT_SIMULATED
@@ -18,8 +16,6 @@ TOO_LONG = [
     "test_a_cuda_step_never_synchronises and fp32",
     "test_a_cuda_run_resumes_and_loads_on_the_cpu and SinglePrompt",
 ]
-# The garbage collector would take a third of the imports' time.
-PYTEST = "import gc, sys, pytest; gc.set_threshold(200_000); sys.exit(pytest.main())"
 
 
 def test_the_cuda_tests_pass_on_the_simulated_devices(tmp_path):
@@ -32,15 +28,9 @@ def test_the_cuda_tests_pass_on_the_simulated_devices(tmp_path):
     ]
     chosen = " and ".join(f"not ({name})" for name in [*NOT_SIMULATED, *TOO_LONG])
     options = ["--simulated-cuda", "-m", "cuda", "-k", chosen, "-q", "-rfEs", "--tb=short"]
-    options += ["-p", "no:cacheprovider", "--basetemp", tmp_path]
-    run = subprocess.run(
-        [sys.executable, "-c", PYTEST, *files, *options],
-        cwd=TESTS.parent,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
-    if run.returncode or "SKIPPED" in run.stdout:  # No `cuda` test has a reason to be skipped here.
-        pytest.fail(f"Exit code {run.returncode}:\n{run.stdout}", pytrace=False)
+    options += ["-p", "no:cacheprovider", "--basetemp", tmp_path / "tests"]
+    log = tmp_path / "log"
+    (code,) = run_processes((pytest_without_gpus, [*files, *options], TESTS.parent, log))
+    printed = log.read_text(encoding="utf-8")
+    if code != 0 or "SKIPPED" in printed:  # No `cuda` test has a reason to be skipped here.
+        pytest.fail(f"Exit code {code}:\n{printed}", pytrace=False)
