@@ -15,11 +15,18 @@ from avl_prompts.testing import MethodContract
 OWN = f"{Path(__file__).parents[2]}/strategies/own_method.py:MyMethod"
 CLIP = {"optimizer": torch.optim.Adam, "image_lr_scale": 1}  # Random towers have more to learn.
 KEYWORDS = {"clip": CLIP, "clip-pgp": CLIP, "dualprompt": {"num_experts": 1}}
+# They differ from their base in one plugin, with which dualprompt-pgp takes the whole contract.
+VARIANTS = [name for name in registry.METHODS if name.endswith("-pgp") and name != "dualprompt-pgp"]
+NOT_FOR_VARIANTS = [name for name in dir(MethodContract) if name.startswith("test_")]
+NOT_FOR_VARIANTS.remove("test_learns_each_task_with_fp32_prompts_on_an_unchanged_backbone")
+NOT_FOR_VARIANTS.remove("test_a_checkpoint_goes_on_exactly_and_predicts_alike")
 
 for name, method in {**{name: name for name in registry.METHODS}, "own": OWN}.items():
     members = {"method": method, "keywords": KEYWORDS.get(name, {})}
     members["idle_plugins"] = ("ewc", "online ewc") if name == "inflora" else ()
     members["depth"] = 5 if name.startswith(("l2p", "dual", "single", "contr", "coda")) else 3
+    if name in VARIANTS:
+        members |= dict.fromkeys(NOT_FOR_VARIANTS)
     globals()[f"Test_{name}"] = type(f"Test_{name}", (MethodContract,), members)
 
 
