@@ -11,15 +11,20 @@ from avl_prompts import (
     BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
+    CODAPrompt,
     DualPrompt,
+    InfLoRA,
+    RanPAC,
+    SimpleCIL,
     SinglePrompt,
     ZeroShotCLIP,
     baselines,
 )
 
 PROMPTS = [L2P, DualPrompt, SinglePrompt, BestPrompt, CLIPPrompt, ZeroShotCLIP]
+RIVALS = [CODAPrompt, SimpleCIL, RanPAC, InfLoRA]
 BASELINES = [getattr(baselines, name) for name in baselines.__all__]
-STRATEGIES = [*PROMPTS, *BASELINES]
+STRATEGIES = [*PROMPTS, *RIVALS, *BASELINES]
 _VIT, _CLIP = tiny_vit(depth=2, embed_dim=16), tiny_clip(layers=1)
 
 
@@ -29,6 +34,9 @@ def small(method, *plugins, **options):
         DualPrompt: {"general_layers": [0], "expert_layers": [1], "num_experts": 2},
         SinglePrompt: {"layers": [0, 1], "lengths": 3},
         BestPrompt: {"plugins": [ClassStatisticsPlugin(32)]},
+        CODAPrompt: {"layers": [0, 1], "pool_size": 6, "num_tasks": 3},
+        RanPAC: {"plugins": [ClassStatisticsPlugin(32)], "adapter_width": 4},
+        InfLoRA: {"rank": 2, "num_tasks": 3},
     }.get(method, {})
     if method is not ZeroShotCLIP:
         own |= {"lr": 0.01, "train_mb_size": 4}
