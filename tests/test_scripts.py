@@ -8,11 +8,19 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import ACCURACY, PROMPT_NAMES
+from manual import stand_ins
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from avl_prompts import cli
 
 ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def small_sizes(monkeypatch):
+    """The scripts have no flags for most of them."""
+    stand_ins.use_few_digits(monkeypatch, 16)  # With fewer, BestPrompt would train no prompt.
+    stand_ins.use_small_solved_heads(monkeypatch)
 
 
 def run_script(path, monkeypatch, *options):
@@ -22,6 +30,7 @@ def run_script(path, monkeypatch, *options):
 
 
 @pytest.mark.parametrize("method", PROMPT_NAMES)
+@pytest.mark.usefixtures("small_sizes")
 def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monkeypatch, capsys):
     script = f"strategies/{method.replace('-', '_')}.py"
     options = ["--data", "digits", "--tasks", "2", "--backbone", backbone_for(method)]
@@ -35,6 +44,7 @@ def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monk
     assert len(events.Scalars("Average_Accuracy/eval_phase/test_stream")) == 2
 
 
+@pytest.mark.usefixtures("small_sizes")
 def test_the_comparison_script_logs_every_method_with_avalanches_evaluator(
     backbone_name, tmp_path, monkeypatch, capsys
 ):
@@ -74,6 +84,7 @@ def test_the_speed_benchmark_measures_every_part(monkeypatch, capsys):
             job = job.replace(large, small)
         return job.replace("10, 640", "3, 8").replace("[500]", "[20]").replace("[5000]", "[40]")
 
+    stand_ins.use_small_solved_heads(monkeypatch)
     monkeypatch.syspath_prepend(ROOT / "benchmarks/speed")
     monkeypatch.setattr("turns.subprocess", SimpleNamespace(Popen=in_this_process, PIPE=None))
     monkeypatch.setattr("builtins.input", str)

@@ -20,19 +20,27 @@ DOMAINS = ("photo", "art_painting", "cartoon", "sketch")
 
 def install(monkeypatch):
     """Tiny backbones under the real names, few images, one epoch and a small solved head."""
-    digits = sources._digits().first_per_class(12, 3)
+    monkeypatch.setattr(timm, "create_model", partial(_timm_model, timm.create_model))
+    monkeypatch.setattr(open_clip, "create_model_from_pretrained", _clip_model)
+    monkeypatch.setattr(Archive, "fetch", lambda archive, root: root)
+    monkeypatch.setattr(papers, "cifar100", _cifar100)
+    monkeypatch.setattr(Strategy, "train_epochs", Strategy.train_epochs.getter(lambda self: 1))
+    use_few_digits(monkeypatch)
+    use_small_solved_heads(monkeypatch)
+
+
+def use_few_digits(monkeypatch, train_per_class=12):
+    digits = sources._digits().first_per_class(train_per_class, 3)
+    monkeypatch.setattr(sources, "_digits", lambda: digits)
+
+
+def use_small_solved_heads(monkeypatch):
     build = ClassStatistics.__init__
 
     def small_statistics(self, width, num_classes, size, seed=0):
         build(self, width, num_classes, min(size, 32), seed)
 
-    monkeypatch.setattr(timm, "create_model", partial(_timm_model, timm.create_model))
-    monkeypatch.setattr(open_clip, "create_model_from_pretrained", _clip_model)
-    monkeypatch.setattr(sources, "_digits", lambda: digits)
-    monkeypatch.setattr(Archive, "fetch", lambda archive, root: root)
-    monkeypatch.setattr(papers, "cifar100", _cifar100)
     monkeypatch.setattr(ClassStatistics, "__init__", small_statistics)
-    monkeypatch.setattr(Strategy, "train_epochs", Strategy.train_epochs.getter(lambda self: 1))
 
 
 def write_files(folder):

@@ -1,5 +1,6 @@
 """Every example in the manual runs as it is printed. Some pages' outcomes are checked too."""
 
+import gc
 import sys
 
 import avalanche.benchmarks.datasets.dataset_utils as avalanche_datasets
@@ -28,6 +29,8 @@ def machine(files, cifar_download, tmp_path, monkeypatch):
     config = avalanche_datasets.AVALANCHE_CONFIG
     monkeypatch.setitem(config, "dataset_location", str(cifar_download.root))
     stand_ins.install(monkeypatch)
+    gc.collect()
+    gc.freeze()  # As conftest.py does for each file, since pages import much on first use.
 
 
 @pytest.mark.parametrize(
