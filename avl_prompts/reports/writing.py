@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from avl_prompts.reports import formats
-from avl_prompts.reports.pictures.curves import curves
-from avl_prompts.reports.pictures.matrices import matrices
-from avl_prompts.reports.pictures.sheet import paper_style
+from avl_prompts.reports.pictures import curves, matrices, paper_style, picture_file
 from avl_prompts.reports.protocol import Protocol
 from avl_prompts.storage.files import write_atomically
 
@@ -25,10 +23,11 @@ def report_files(protocols: Sequence[Protocol], width: float | None = None) -> d
         sections.append(formats.markdown(protocol))
         for subject, draw in _PICTURES.items():
             stem = f"{subject}-{number}" if len(protocols) > 1 else subject
-            with paper_style():
-                sheet = draw(protocol, width)
+            with paper_style(protocol):
+                figure = draw(protocol, width)
                 for kind in _KINDS:
-                    files[f"{stem}.{kind}"] = sheet.saved(kind, _signature(f"{stem}.{kind}"))
+                    name = f"{stem}.{kind}"
+                    files[name] = picture_file(figure, kind, _signature(name))
             sections.append(f"![]({stem}.png)\n")
     files |= {
         "report.md": "\n".join(sections).encode(),
