@@ -1,16 +1,21 @@
-"""Feature-space and prompt-selection analyses. `figures` draws them."""
+"""Analyses of the feature space and of prompt selection. `figures` draws their results."""
 
-from avl_prompts.analyses.angles import (
+from avl_prompts.analyses.features import (
+    Checkpoint,
     angles_by_task_gap,
+    contrast_outputs,
     corresponding_angles,
     eigenspace,
     eigenspace_alignment,
+    take_checkpoint,
+    tsne,
     weighted_projection_angles,
 )
-from avl_prompts.analyses.checkpoints import contrast_outputs, take_checkpoint, tsne
-from avl_prompts.analyses.selection import prompt_usage, task_identification
+from avl_prompts.analyses.selection import TaskIdentification, prompt_usage, task_identification
 
 __all__ = [
+    "Checkpoint",
+    "TaskIdentification",
     "angles_by_task_gap",
     "contrast_outputs",
     "corresponding_angles",

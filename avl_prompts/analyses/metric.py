@@ -7,8 +7,18 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import AlternativeValues, MetricValue
 from matplotlib.figure import Figure
 
-from avl_prompts.analyses import angles, figures, selection
-from avl_prompts.analyses.checkpoints import Checkpoint, contrast_outputs, take_checkpoint, tsne
+from avl_prompts.analyses import figures, selection
+from avl_prompts.analyses.features import (
+    Checkpoint,
+    angles_by_task_gap,
+    contrast_outputs,
+    corresponding_angles,
+    eigenspace,
+    eigenspace_alignment,
+    take_checkpoint,
+    tsne,
+    weighted_projection_angles,
+)
 from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import is_online
 from avl_prompts.evaluation.drift import feature_drift
@@ -26,8 +36,8 @@ Values = Iterator[tuple[str, Figure | float]]
 class AnalysisMetric(PluginMetric):
     """An Avalanche metric that logs every analysis that applies to the strategy, under `Analysis/`.
 
-    It takes a snapshot of the features and logits after each experience, and keeps them in
-    `checkpoints`. On an online stream it takes one at each evaluation that follows training.
+    It records the features and logits after each experience, and keeps them in
+    `checkpoints`. On an online stream it does so at each evaluation that follows training.
 
     Args:
         test_stream: Features come from its first experience, and prompt selection from all.
@@ -51,7 +61,7 @@ class AnalysisMetric(PluginMetric):
             raise ValueError("The test stream is empty")
         self.max_images = max_images
         self.head = head
-        self.joint = None if joint is None else self._take(joint)
+        self.joint = None if joint is None else self._take_checkpoint(joint)
         self.reset()
 
     def reset(self) -> None:
@@ -84,13 +94,18 @@ class AnalysisMetric(PluginMetric):
     def after_eval(self, strategy: StrategyView) -> list[MetricValue]:
         return self._analyse(strategy) if self._due else []
 
-    def _take(self, strategy: StrategyView) -> Checkpoint:
+    def _take_checkpoint(self, strategy: StrategyView) -> Checkpoint:
         return take_checkpoint(strategy, self.test_stream[0], self.max_images, self.head)
 
     def _analyse(self, strategy: StrategyView) -> list[MetricValue]:
         self._due = False
-        self.checkpoints.append(self._take(strategy))
-        found = [*self._spaces(), *self._logits(), *self._heads(strategy), *self._picks(strategy)]
+        self.checkpoints.append(self._take_checkpoint(strategy))
+        found = [
+            *self._angles(),
+            *self._tsne(),
+            *self._spectra(strategy),
+            *self._selection(strategy),
+        ]
         self._values = {f"Analysis/{name}": value for name, value in found}
         step = strategy.clock.train_iterations
         return [
@@ -99,14 +114,14 @@ class AnalysisMetric(PluginMetric):
             for name, v in self._values.items()
         ]
 
-    def _spaces(self) -> Values:
+    def _angles(self) -> Values:
         features = [checkpoint.features for checkpoint in self.checkpoints]
         if len(features) > 1:
             yield "Feature_Drift", feature_drift(features[0], features[-1])
-            gaps = {"Averaged by task gap": angles.angles_by_task_gap(features)}
+            gaps = {"Averaged by task gap": angles_by_task_gap(features)}
             yield "Corresponding_Angle", figures.gaps_figure(gaps)
             curves = {
-                f"onto checkpoint {i + 1}": angles.weighted_projection_angles(old, features[-1])
+                f"onto checkpoint {i + 1}": weighted_projection_angles(old, features[-1])
                 for i, old in figures.evenly_spaced(list(enumerate(features[:-1])), 2)
             }
             title = f"Weighted projection angle of checkpoint {len(features)}"
@@ -114,12 +129,12 @@ class AnalysisMetric(PluginMetric):
         if self.joint is not None:
             pair = self.joint.features, features[-1]
             curves = {
-                "corresponding angle": angles.corresponding_angles(*pair),
-                "weighted projection angle": angles.weighted_projection_angles(*pair),
+                "corresponding angle": corresponding_angles(*pair),
+                "weighted projection angle": weighted_projection_angles(*pair),
             }
             yield "Joint_Alignment", figures.curves_figure({"Against the joint prompt": curves})
 
-    def _logits(self) -> Values:
+    def _tsne(self) -> Values:
         shown = figures.evenly_spaced(list(enumerate(self.checkpoints)), _TSNE_CHECKPOINTS)
         labels = self.checkpoints[0].labels
         if len(labels) > 1 and self.checkpoints[0].logits.shape[1] > 1:
@@ -128,15 +143,15 @@ class AnalysisMetric(PluginMetric):
             titles = [f"Checkpoint {i + 1}" for i, _ in shown]
             yield "Logits_TSNE", figures.tsne_figure(points, labels[rows], titles)
 
-    def _heads(self, strategy: StrategyView) -> Values:
+    def _spectra(self, strategy: StrategyView) -> Values:
         for plugin in strategy.plugins:
             if isinstance(plugin, PromptContrastPlugin) and plugin.has_trained_projector:
                 z, q = contrast_outputs(plugin, self.checkpoints[-1].features)
-                spectra = angles.eigenspace(z).values, angles.eigenspace(q).values
-                alignment = angles.eigenspace_alignment(z, q)
+                spectra = eigenspace(z).values, eigenspace(q).values
+                alignment = eigenspace_alignment(z, q)
                 yield "Projector_Spectra", figures.spectra_figure(*spectra, alignment)
 
-    def _picks(self, strategy: StrategyView) -> Values:
+    def _selection(self, strategy: StrategyView) -> Values:
         if not isinstance(strategy, PromptTemplate):
             return
         if selection.selects_prompts(strategy.model):

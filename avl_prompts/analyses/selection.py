@@ -1,4 +1,4 @@
-"""Which prompts the test images pick, and what picking the wrong expert costs."""
+"""Measure which prompts the test images select, and what selecting the wrong expert costs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -33,12 +33,12 @@ class UnknownTasks(ValueError):
 
 
 def selects_prompts(model: Any) -> bool:
-    """Whether it has `selection(x)`: whether each image picks each prompt, as (images, prompts)."""
+    """Whether the model has `selection(x)`, which returns a mask of shape (images, prompts)."""
     return hasattr(model, "selection")
 
 
 def has_expert_per_task(model: Any) -> bool:
-    """Whether the prompts of `selection` are one per experience, counted in `experts_used`."""
+    """Whether the model selects among one prompt per experience, and counts `experts_used`."""
     return selects_prompts(model) and hasattr(model, "experts_used")
 
 
@@ -71,15 +71,15 @@ def task_identification(strategy: PromptTemplate, stream: Iterable[Any]) -> Task
     def predictions(x: Tensor, experts: Tensor) -> Tensor:
         return model.head(model.features(x, experts)).masked_fill(~seen, -torch.inf).argmax(dim=1)
 
-    def hits(x: Tensor, y: Tensor, teachers: Tensor) -> Tensor:
-        picked, right = model.selection(x).long().argmax(dim=1), teachers[y]
+    def hits(x: Tensor, y: Tensor, right_experts: Tensor) -> Tensor:
+        picked, right = model.selection(x).long().argmax(dim=1), right_experts[y]
         found = [picked == right, predictions(x, picked) == y, predictions(x, right) == y]
         return torch.stack(found, dim=1)[right >= 0]
 
     tasks = []
-    for experience, teachers in zip(stream, _teachers(strategy, stream), strict=True):
+    for experience, right_experts in zip(stream, _right_experts(strategy, stream), strict=True):
         batches = _batches(strategy, experience)
-        found = [hits(x, y, teachers) for x, y in batches if teachers[y].max() >= 0]
+        found = [hits(x, y, right_experts) for x, y in batches if right_experts[y].max() >= 0]
         if found:
             tasks.append(torch.cat(found).cpu().double().mean(dim=0).tolist())
     if not tasks:
@@ -87,7 +87,7 @@ def task_identification(strategy: PromptTemplate, stream: Iterable[Any]) -> Task
     return TaskIdentification(*map(fmean, zip(*tasks, strict=True)))
 
 
-def _teachers(strategy: PromptTemplate, stream: list[Any]) -> Iterator[Tensor]:
+def _right_experts(strategy: PromptTemplate, stream: list[Any]) -> Iterator[Tensor]:
     """For each experience, the expert that is right for each of its classes, or -1.
 
     A class tells its task only if it belongs to one. Otherwise, as on a stream of domains,
@@ -95,20 +95,20 @@ def _teachers(strategy: PromptTemplate, stream: list[Any]) -> Iterator[Tensor]:
     """
     classes = strategy.classes
     tested = [{label for label, _ in item_labels(e.dataset, False)} for e in stream]
-    # By class: the latest expert of each experience that taught it.
+    # For each class, this holds the latest expert of each experience that taught it.
     taught: dict[int, dict[Origin, int]] = defaultdict(dict)
     for expert, (labels, origin) in enumerate(zip(classes.history, classes.origins, strict=True)):
         for label, _ in labels:
             taught[label][origin] = expert
     for experience, own in zip(stream, tested, strict=True):
         number, length = origin_of(experience)
-        teachers = torch.full((classes.num_classes,), -1)
+        right_experts = torch.full((classes.num_classes,), -1)
         for label in own & taught.keys():
             experts = taught[label]
             if len(experts) == 1 and sum(label in other for other in tested) == 1:
-                (teachers[label],) = experts.values()
+                (right_experts[label],) = experts.values()
             elif all(origin.stream_length in (None, length) for origin in experts):
-                teachers[label] = max(
+                right_experts[label] = max(
                     (expert for origin, expert in experts.items() if origin.number == number),
                     default=-1,
                 )
@@ -117,7 +117,7 @@ def _teachers(strategy: PromptTemplate, stream: list[Any]) -> Iterator[Tensor]:
                     f"Class {label} is in several experiences, so its images' tasks are known only "
                     "from a stream with one experience for each training experience"
                 )
-        yield teachers.to(strategy.device)
+        yield right_experts.to(strategy.device)
 
 
 def _batches(strategy: PromptTemplate, experience: Any) -> Iterator[tuple[Tensor, Tensor]]:
