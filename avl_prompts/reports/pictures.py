@@ -13,7 +13,8 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import QuadMesh
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, fontManager, get_font
 from matplotlib.gridspec import GridSpec, SubplotSpec
@@ -30,6 +31,7 @@ from avl_prompts.text import printable
 _COLUMN, _PAGE = 3.25, 6.75  # The widths of a two-column paper.
 _SIDE_BY_SIDE = 5.0  # A narrower picture stacks its panels.
 _SMALLEST_CELL = 0.128  # A smaller cell of a matrix has no room for a number.
+_PERCENT = Normalize(0, 100)
 _FONT = "DejaVu Sans"  # It comes with matplotlib.
 # Eight colours and nine markers give 72 pairs before one repeats.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#7f6a52")
@@ -45,6 +47,7 @@ _STYLE = {
     "axes.titlesize": 7,
     "text.parse_math": False,
     "text.hinting": "no_hinting",
+    "image.interpolation": "nearest",
     "pdf.fonttype": 42,  # TrueType. Publishers refuse the default, Type 3.
     "svg.hashsalt": "avl-prompts",  # The same runs then give the same bytes.
     "axes.spines.top": False,
@@ -244,13 +247,13 @@ def matrices(protocol: Protocol, width: float | None = None) -> Figure:
     titles = {}
     for number, (variant, matrix) in enumerate(zip(protocol.variants, means, strict=True)):
         axes, tallest = figure.add_subplot(grid[number]), rows[number // across]
-        mesh = _draw_matrix(axes, matrix, names, has_numbers)
+        _draw_matrix(axes, matrix, names, has_numbers)
         axes.set_ylim(tasks + 0.5, tasks + 0.5 - tallest)
         title = axes.set_title(_wrapped(variant.label, side), loc="left", y=1, pad=3)
         titles[title] = len(matrix) / tallest
         axes.tick_params(labelleft=not names or number % across == 0)
     bar = figure.add_subplot(grid[-1, :])
-    figure.colorbar(mesh, bar, orientation="horizontal", label="Accuracy (%)")
+    figure.colorbar(ScalarMappable(_PERCENT), bar, orientation="horizontal", label="Accuracy (%)")
     task = protocol.scenario.phase_name
     notes = [f"Rows: {task}s learned. Columns: {task} tested."]
     if not protocol.scenario.has_tasks:
@@ -267,31 +270,32 @@ def matrices(protocol: Protocol, width: float | None = None) -> Figure:
     return figure
 
 
-def _draw_matrix(axes: Axes, matrix: np.ndarray, names: list[str], has_numbers: bool) -> QuadMesh:
+def _draw_matrix(axes: Axes, matrix: np.ndarray, names: list[str], has_numbers: bool) -> None:
     """Draw the cells at their tasks' numbers. A matrix with too few rows has the last ones."""
     rows, tasks = matrix.shape
     x, y = np.arange(tasks + 1) + 0.5, np.arange(tasks - rows, tasks + 1) + 0.5
-    cells = {"edgecolors": "white", "linewidth": 0.4} if has_numbers else {"rasterized": True}
-    mesh = axes.pcolormesh(x, y, matrix.round(), vmin=0, vmax=100, **cells)
-    ticks = range(1, tasks + 1) if names else _round_ticks().tick_values(1, tasks)
-    ticks = [int(tick) for tick in ticks if 1 <= tick <= tasks]
+    if has_numbers:
+        axes.pcolormesh(x, y, matrix.round(), norm=_PERCENT, edgecolors="white", linewidth=0.4)
+    else:  # As shapes, so many cells would make the PDF and SVG files large and slow.
+        axes.imshow(matrix, norm=_PERCENT, aspect="auto", extent=(x[0], x[-1], y[-1], y[0]))
+    round_numbers = _round_ticks().tick_values(0, tasks)
+    ticks = [task for task in range(1, tasks + 1) if names or task in round_numbers]
     learned = [tick for tick in ticks if tick > tasks - rows] or [tasks]
     axes.set_xticks(ticks, names or map(str, ticks), rotation=90 if names else 0)
     axes.set_yticks(learned, names[-rows:] or None)
     axes.tick_params(length=0, pad=2, labelsize=7 if names else 6, labelcolor="0.3")
     axes.set_frame_on(False)
-    return mesh
 
 
 def _write_numbers(figure: Figure, means: list[np.ndarray], size: float) -> None:
-    """Write the cells' numbers as markers, since thousands of texts would take many seconds."""
+    """Write the cells' numbers as markers, which are much quicker than thousands of texts."""
     places = defaultdict(list)
     for axes, matrix in zip(figure.axes, means, strict=False):
         rows, tasks = matrix.shape
         cells = np.argwhere(np.isfinite(matrix))
-        centres = cells[:, ::-1] + (1, tasks - rows + 1)
-        centres = (axes.transData - figure.transFigure).transform(centres)
-        for cell, centre in zip(cells, centres, strict=True):
+        in_tasks = cells[:, ::-1] + (1, tasks - rows + 1)
+        in_figure = (axes.transData - figure.transFigure).transform(in_tasks)
+        for cell, centre in zip(cells, in_figure, strict=True):
             places[round(matrix[tuple(cell)])].append(centre)
     for number, centres in places.items():
         outline = TextPath((0, 0), str(number), size=size)

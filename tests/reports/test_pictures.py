@@ -156,7 +156,9 @@ def test_cells_have_the_number_and_the_colour_of_their_mean(tasks, tmp_path):
 
 
 def test_very_many_cells_have_only_colours():
-    assert not numbers_of(matrices(protocol_of(run("l2p", 99, tasks=40))))
+    figure = matrices(protocol_of(run("l2p", 99, tasks=40)))
+    assert not numbers_of(figure)
+    assert figure.axes[0].images[0].get_array()[-1].tolist() == list(range(21, 100, 2))
 
 
 @pytest.mark.parametrize("width", [2.5, None])
