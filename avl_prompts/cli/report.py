@@ -35,7 +35,7 @@ class Report:
     def execute(self) -> None:
         from avl_prompts.reports import formats
         from avl_prompts.reports.grouping import find_runs, group_runs
-        from avl_prompts.reports.selection import with_methods
+        from avl_prompts.reports.rows import with_methods
 
         console, (runs, others) = terminal(), find_runs(self.folders)
         for path in others:

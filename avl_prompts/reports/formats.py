@@ -1,4 +1,4 @@
-"""A protocol's tables for the terminal, and as Markdown, CSV and LaTeX. Names stay text in each."""
+"""Format tables for the terminal, Markdown, CSV and LaTeX. Each format escapes users' names."""
 
 import csv
 import io
@@ -11,10 +11,16 @@ from rich.console import Group
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from avl_prompts.reports.notes import notes_of
 from avl_prompts.reports.protocol import Protocol
 from avl_prompts.reports.rows import DomainRow, Row, domain_rows, rows_of
-from avl_prompts.reports.tables import Cell, Table, domain_table, narrow_tables, whole_table
+from avl_prompts.reports.tables import (
+    Cell,
+    Table,
+    domain_table,
+    narrow_tables,
+    notes_of,
+    whole_table,
+)
 from avl_prompts.text import as_csv_text, printable
 
 _BY_DOMAIN = "Accuracy on each domain after the last was learned"
@@ -32,12 +38,12 @@ _LATEX = {
 
 
 def terminal(protocol: Protocol) -> Group:
-    """Results and costs apart, so that each fits 80 columns."""
-    tables = [_rich(table) for table in narrow_tables(protocol)]
+    """Results and costs get separate tables, so that each fits 80 columns."""
+    tables = [_rich_table(table) for table in narrow_tables(protocol)]
     step = 3 if any(len(v.runs) > 1 for v in protocol.variants) else 6  # Domains per table.
     for start in range(0, len(protocol.domains), step):
         table = domain_table(protocol, slice(start, start + step))
-        tables.insert(-1, _rich(table, None if start else _BY_DOMAIN))
+        tables.insert(-1, _rich_table(table, None if start else _BY_DOMAIN))
     return Group(Text(printable(protocol.caption), "bold"), *tables, Text(notes_of(protocol)))
 
 
@@ -60,14 +66,14 @@ def markdown(protocol: Protocol) -> str:
 
 
 def latex(protocol: Protocol) -> str:
-    text = _latex(whole_table(protocol), f"{protocol.caption}. {notes_of(protocol)}")
+    text = _latex_table(whole_table(protocol), f"{protocol.caption}. {notes_of(protocol)}")
     if protocol.domains:
-        text += _latex(domain_table(protocol), f"{protocol.caption}. {_BY_DOMAIN}.")
+        text += _latex_table(domain_table(protocol), f"{protocol.caption}. {_BY_DOMAIN}.")
     return "% Needs \\usepackage{booktabs,graphicx}\n" + text
 
 
 def comma_separated(protocols: Sequence[Protocol]) -> str:
-    """Unrounded, with all protocols in one table."""
+    """All protocols share one table, and its figures are not rounded."""
     return _csv(Row, ((p, row) for p in protocols for row in rows_of(p)))
 
 
@@ -76,7 +82,7 @@ def domains_comma_separated(protocols: Sequence[Protocol]) -> str:
     return _csv(DomainRow, rows)
 
 
-def _rich(table: Table, title: str | None = None) -> RichTable:
+def _rich_table(table: Table, title: str | None = None) -> RichTable:
     drawn = RichTable(title=title, title_justify="left")
     for number, name in enumerate(table.header):
         side: Any = "right" if number else "left"
@@ -88,7 +94,7 @@ def _rich(table: Table, title: str | None = None) -> RichTable:
     return drawn
 
 
-def _latex(table: Table, caption: str) -> str:
+def _latex_table(table: Table, caption: str) -> str:
     def escaped(text: str) -> str:
         return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(c, c) for c in printable(text)))
 

@@ -1,19 +1,24 @@
-"""A protocol's table, as numbers."""
+"""The rows of a protocol's table: which ones it shows, and their numbers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
+from avl_prompts.config.options import nearest
 from avl_prompts.evaluation.matrix import all_known, mean
 from avl_prompts.reports.protocol import Protocol, Variant
 from avl_prompts.reports.published import published
+from avl_prompts.text import printable
 
 MEASURED = "measured"
 
 
 @dataclass(frozen=True)
 class Row:
-    """Deviations are sample standard deviations over runs. None is undefined or not known."""
+    """One row of a table. A figure that is undefined or unknown is None.
+
+    Deviations are sample standard deviations over runs.
+    """
 
     method: str
     source: str
@@ -32,7 +37,7 @@ class Row:
     average_incremental_accuracy: float | None = None
     average_incremental_accuracy_std: float | None = None
     runs: int | None = None
-    """As many as seeds, unless there are several class orders."""
+    """The number of runs. It equals `seeds`, unless there are several class orders."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,14 @@ class DomainRow:
 
 
 def rows_of(protocol: Protocol) -> list[Row]:
-    """Ours, and below them the published figures of the same methods on the same protocol."""
+    """The measured rows, followed by the published figures of the same methods and protocol."""
     figures = {
         (figure.method, figure.options, figure.accuracy, figure.backbone): figure
         for figure in reversed(published())  # Of two tables with one figure, the first is cited.
         if not figure.is_ablation
         and any(figure.shares_protocol(variant.settings) for variant in protocol.variants)
     }
-    theirs = [
+    published_rows = [
         Row(
             f"{figure.method} (published)",
             f"published: {figure.source}, {figure.backbone}",
@@ -63,7 +68,7 @@ def rows_of(protocol: Protocol) -> list[Row]:
         )
         for figure in reversed(figures.values())
     ]
-    return [_measured(variant, protocol) for variant in protocol.variants] + theirs
+    return [_measured_row(variant, protocol) for variant in protocol.variants] + published_rows
 
 
 def domain_rows(protocol: Protocol, variant: Variant) -> list[DomainRow]:
@@ -79,7 +84,7 @@ def deviation(values: Iterable[float | None]) -> float | None:
     return stdev(known) if len(known) > 1 else None
 
 
-def _measured(variant: Variant, protocol: Protocol) -> Row:
+def _measured_row(variant: Variant, protocol: Protocol) -> Row:
     runs = variant.runs
     accuracy = fmean(run.average_accuracy for run in runs)
     incremental = [run.average_incremental_accuracy for run in runs]
@@ -108,3 +113,32 @@ def _measured(variant: Variant, protocol: Protocol) -> Row:
         average_incremental_accuracy_std=deviation(incremental),
         runs=len(runs),
     )
+
+
+def with_methods(protocols: Sequence[Protocol], names: Sequence[str]) -> list[Protocol]:
+    """Keep the rows that `--methods` names, in that order, or all rows if it names none.
+
+    A method's name chooses all its rows, and a row's name chooses that row.
+    """
+    if not names:
+        return list(protocols)
+    known = [*dict.fromkeys(n for p in protocols for v in p.variants for n in _names_of(v))]
+    names = [printable(name) for name in names]
+    for name in names:
+        if name not in known:
+            raise ValueError(
+                f"--methods names {name!r}, which no run in these folders has."
+                f"{nearest(name, known)} The choices are: {'; '.join(known)}"
+            )
+    chosen = []
+    for protocol in protocols:
+        everyone = dict(enumerate(protocol.variants))
+        shown = {i: v for name in names for i, v in everyone.items() if name in _names_of(v)}
+        left_out = [variant for i, variant in everyone.items() if i not in shown]
+        if shown:
+            chosen.append(replace(protocol, variants=[*shown.values()], left_out=left_out))
+    return chosen
+
+
+def _names_of(variant: Variant) -> tuple[str, str]:
+    return printable(variant.settings["method"]), printable(variant.label)

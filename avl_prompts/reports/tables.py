@@ -1,4 +1,4 @@
-"""A protocol's tables as cells of text, with the best figure of each column marked."""
+"""A protocol's tables as cells of text, and the notes that say how to read them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ _BY_IMAGE = (
     _Column("Average incremental", "average_incremental_accuracy", max),
 )
 _COSTS = (
-    _Column("Buffer", "buffer", None, "d"),  # The least is none at all, which has no figure.
+    _Column("Buffer", "buffer", None, "d"),  # The best is no buffer, which has no figure.
     _Column("Trainable", "trainable_parameters", min, ",.0f"),
     _Column("Training (s)", "train_seconds", min, ",.0f"),
     _Column("Inference (ms)", "inference_ms_per_image", min, ".3g"),
@@ -48,21 +48,28 @@ _COSTS = (
 
 def whole_table(protocol: Protocol) -> Table:
     rows = rows_of(protocol)
-    return _table(protocol, rows, (_count(protocol), *_RESULTS, *_by_image(rows), *_COSTS))
+    return _table(
+        protocol, rows, (_count_column(protocol), *_RESULTS, *_by_image_columns(rows), *_COSTS)
+    )
 
 
 def narrow_tables(protocol: Protocol) -> list[Table]:
-    """The whole table in parts, of which the costs are the last."""
+    """Split the whole table into parts that fit a terminal. The last part has the costs."""
     rows = rows_of(protocol)
-    ours = [row for row in rows if row.source == MEASURED]
-    parts = [(rows, (_count(protocol), *_RESULTS)), (ours, _by_image(rows)), (ours, _COSTS)]
+    measured = [row for row in rows if row.source == MEASURED]
+    parts = [
+        (rows, (_count_column(protocol), *_RESULTS)),
+        (measured, _by_image_columns(rows)),
+        (measured, _COSTS),
+    ]
     return [_table(protocol, shown, columns) for shown, columns in parts if columns]
 
 
 def domain_table(protocol: Protocol, part: slice = slice(None)) -> Table:
     by_domain = zip(*(domain_rows(protocol, v)[part] for v in protocol.variants), strict=True)
     columns = [
-        _cells(protocol, rows, _Column(rows[0].domain, "accuracy", max)) for rows in by_domain
+        _column_cells(protocol, rows, _Column(rows[0].domain, "accuracy", max))
+        for rows in by_domain
     ]
     return _from_columns(protocol, [variant.label for variant in protocol.variants], columns)
 
@@ -72,17 +79,19 @@ def with_deviation(value: float | None, deviation: float | None, style: str = ".
     return number + ("" if deviation is None else f" ± {deviation:{style}}")
 
 
-def _count(protocol: Protocol) -> _Column:
+def _count_column(protocol: Protocol) -> _Column:
     return _Column("Runs" if len(protocol.orders) > 1 else "Seeds", "runs", None, "d")
 
 
-def _by_image(rows: Sequence[Row]) -> tuple[_Column, ...]:
+def _by_image_columns(rows: Sequence[Row]) -> tuple[_Column, ...]:
     return _BY_IMAGE if any(row.final_accuracy is not None for row in rows) else ()
 
 
 def _table(protocol: Protocol, rows: Sequence[Row], columns: Sequence[_Column]) -> Table:
     names = [row.method for row in rows]
-    return _from_columns(protocol, names, [_cells(protocol, rows, column) for column in columns])
+    return _from_columns(
+        protocol, names, [_column_cells(protocol, rows, column) for column in columns]
+    )
 
 
 def _from_columns(protocol: Protocol, names: list[str], columns: list[list[Cell]]) -> Table:
@@ -91,8 +100,10 @@ def _from_columns(protocol: Protocol, names: list[str], columns: list[list[Cell]
     return Table(header, lines[: len(protocol.variants)], lines[len(protocol.variants) :])
 
 
-def _cells(protocol: Protocol, rows: Sequence[Row | DomainRow], column: _Column) -> list[Cell]:
-    """A column under its title. `rows` has one for each variant, and then the published ones.
+def _column_cells(
+    protocol: Protocol, rows: Sequence[Row | DomainRow], column: _Column
+) -> list[Cell]:
+    """A column's title and cells. `rows` has one row per variant, and then the published rows.
 
     Figures are compared as they are printed. Upper bounds and published figures do not compete,
     and a figure with nothing to compete against is not the best.
@@ -111,3 +122,59 @@ def _cells(protocol: Protocol, rows: Sequence[Row | DomainRow], column: _Column)
         best = column.best(printed.values())
         cells = [replace(cell, is_best=printed.get(i) == best) for i, cell in enumerate(cells)]
     return [Cell(printable(column.title)), *cells]
+
+
+def notes_of(protocol: Protocol) -> str:
+    """The sentences that stand under a protocol's table."""
+    machines = dict.fromkeys(
+        name for v in protocol.variants for run in v.runs for name in run.hardware.split(" and ")
+    )
+    sources = dict.fromkeys(row.source for row in rows_of(protocol) if row.source != MEASURED)
+    notes = [
+        *_notes_on_runs(protocol),
+        *_notes_on_measures(protocol),
+        *_notes_on_bold(protocol),
+        f"Times were measured on {' and '.join(machines)}, and inference time is per image",
+        *(
+            f"The runs of {v.label} come from several versions of its file"
+            for v in protocol.variants
+            if v.mixes_versions
+        ),
+        *(source[0].upper() + source[1:] for source in sources),
+    ]
+    return printable(". ".join(notes) + ".")
+
+
+def _notes_on_runs(protocol: Protocol) -> list[str]:
+    note = "Figures are percentages, as mean ± sample standard deviation over seeds"
+    orders = protocol.orders
+    if len(orders) == 1:
+        return [note]
+    partial = [variant for variant in protocol.variants if len(variant.orders) < len(orders)]
+    return [
+        f"{note} and {protocol.scenario.shuffles} orders ({', '.join(orders)})",
+        *(f"The runs of {v.label} cover only {', '.join(v.orders)}" for v in partial),
+    ]
+
+
+def _notes_on_measures(protocol: Protocol) -> list[str]:
+    if not protocol.scenario.has_tasks:
+        return ["Average and final accuracy are both over all test images"]
+    task = protocol.scenario.phase_name
+    unknown = any(run.final_accuracy is None for v in protocol.variants for run in v.runs)
+    lacking = [
+        "Older runs lack final and average incremental accuracy if they did not record their "
+        "numbers of test images"
+    ]
+    return [
+        f"Average accuracy, forgetting and the gap to joint training weigh {task}s equally",
+        f"Final accuracy weighs test images equally, and average incremental accuracy is its mean "
+        f"over the evaluations after each {task}",
+        *(lacking if unknown else ()),
+    ]
+
+
+def _notes_on_bold(protocol: Protocol) -> list[str]:
+    contenders = [variant for variant in protocol.variants if not variant.is_upper_bound]
+    aside = ", not counting joint training" if len(contenders) < len(protocol.variants) else ""
+    return [f"The best measured figures are in bold{aside}"] if len(contenders) > 1 else []

@@ -1,4 +1,4 @@
-"""The files of a report."""
+"""Make a report's files, and write them without replacing files of the user's."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,10 @@ _DOMAINS = "domains.csv"
 
 
 def report_files(protocols: Sequence[Protocol], width: float | None = None) -> dict[str, bytes]:
-    """By name. `width` is that of the pictures in inches, which otherwise follows their content."""
+    """Return each file's content by its name.
+
+    `width` is the pictures' width in inches. By default it depends on how much they hold.
+    """
     files: dict[str, bytes] = {}
     sections = []
     for number, protocol in enumerate(protocols, start=1):
@@ -40,15 +43,15 @@ def report_files(protocols: Sequence[Protocol], width: float | None = None) -> d
 
 
 def write_report(files: Mapping[str, bytes], out: Path, overwrite: bool) -> list[str]:
-    """Unless `overwrite`, no file that differs is replaced. A refusal changes nothing.
+    """Write the files, or raise before changing any. Only `overwrite` replaces one that differs.
 
-    With it, the files of an earlier report that this one lacks are removed, since they would pass
-    for part of this one. Returns their names.
+    `overwrite` also removes the files of an earlier report that this one lacks, since they would
+    pass for part of this one. Their names are returned.
     """
     for name, content in files.items():
         if (path := out / name).exists() and path.read_bytes() != content:
-            # Tables, and the PNG files of earlier releases, have no signature to go by.
-            if path.suffix in (".pdf", ".svg") and not _is_ours(path):
+            # Tables have no signature, and a PNG file of an earlier report may lack one.
+            if path.suffix in (".pdf", ".svg") and not _is_from_a_report(path):
                 raise FileExistsError(
                     f"{path} was not written by avl-prompts report, and would be replaced. Choose "
                     "another --out, or move it."
@@ -60,18 +63,18 @@ def write_report(files: Mapping[str, bytes], out: Path, overwrite: bool) -> list
     for name, content in files.items():
         write_atomically(out / name, content)
     others = sorted(path for path in out.iterdir() if overwrite and path.name not in files)
-    stale = [path for path in others if _is_ours(path)]
+    stale = [path for path in others if _is_from_a_report(path)]
     for path in stale:
         path.unlink()
     return [path.name for path in stale]
 
 
 def _signature(name: str) -> str:
-    """It holds the file's name, so that a copy which the user keeps under another is theirs."""
+    """The note in a picture's metadata. It names the file, so a renamed copy is left alone."""
     return f"avl-prompts report, {name}"
 
 
-def _is_ours(path: Path) -> bool:
+def _is_from_a_report(path: Path) -> bool:
     if path.name == _DOMAINS:
         signature = formats.domains_comma_separated([])  # The header.
     elif re.fullmatch(_PICTURE_NAME, path.name):
