@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from avl_prompts.checks import check_counts
 from avl_prompts.data.decoding import Shape
 from avl_prompts.data.pixels import as_uint8, channels_first, shape_of
-from avl_prompts.heads.calibration import Calibration, calibration_of
+from avl_prompts.heads.base import Calibration, as_head
 from avl_prompts.models.prompt_model import PromptModel
 
 _ROUNDING = 1e-3
@@ -64,7 +64,7 @@ class Classifier(nn.Module):
 
     @cached_property
     def calibration(self) -> Calibration:
-        return calibration_of(self.model.head, self.seen)
+        return as_head(self.model.head).calibration(self.seen)
 
     def probabilities(self, images: Any) -> Tensor:
         """The probability of each label, as (images, classes). A class never trained on has 0."""
@@ -89,7 +89,7 @@ class Classifier(nn.Module):
         return self.model.features(x, *self.experiences(x))
 
     def experiences(self, x: Tensor) -> list[Tensor]:
-        """What the model's `features` takes after the batch `x`."""
+        """Return the arguments that the model's `features` takes after the batch `x`."""
         known = self.experience
         return [] if known is None else [x.new_full(x.shape[:1], known, dtype=torch.long)]
 
@@ -100,16 +100,16 @@ class Classifier(nn.Module):
             images = [images]
         if not len(images):
             raise ValueError("There are no images")
-        # One at a time, so that only one is ever held as floats at its full size.
+        # Convert one image at a time, so that only one is held as floats at its full size.
         pixels = (self._pixels(channels_first(image))[None] for image in images)
         return torch.cat([self.model.backbone.preprocess.from_pixels(x) for x in pixels])
 
     def fitting_shape(self, shape: Shape) -> Shape:
-        """The shape to crop and resize to. If the checkpoint has none, it is the central square."""
+        """Return the shape to crop and resize to. Without known shapes, it is a square."""
         return shape if shape in self.shapes else max(self.shapes, default=(min(shape),) * 2)
 
     def _pixels(self, image: Any) -> Tensor:
-        """As floats in [0, 255], on the device."""
+        """Return the image as floats in [0, 255] on the model's device."""
         shape = self.fitting_shape(shape_of(image))
         if isinstance(image, Tensor) and image.is_floating_point():
             low, high = image.detach().aminmax()
@@ -118,6 +118,6 @@ class Classifier(nn.Module):
                     f"Float images must be pixels in [0, 1], and one runs from {low:g} to "
                     f"{high:g}. Pass them without any normalisation, or as uint8."
                 )
-            if shape == shape_of(image):  # Not rounded, so gradients reach it.
+            if shape == shape_of(image):  # Skip the rounding, so that gradients reach it.
                 return 255 * image.to(self.seen.device, torch.float32)
         return as_uint8(image, shape, self.bit_depth).to(self.seen.device).float()

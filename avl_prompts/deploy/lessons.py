@@ -3,11 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from avl_prompts.data.files import FileFinder, plain_name
 from avl_prompts.data.layout import _TEST, _TRAIN, find_layout
-from avl_prompts.deploy.loading import class_names_in
+from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.text import printable
 
 
@@ -32,9 +31,9 @@ class Lesson:
         return "\n".join(map(printable, [*counts, *self.notes]))
 
 
-def read_lesson(root: Path, state: dict[str, Any]) -> Lesson:
-    """The class folders in `root`, for the model in a checkpoint's `state`."""
-    known, seen = _labels_by_name(state), state["classes"]["seen"].nonzero()[:, 0].tolist()
+def read_lesson(root: Path, saved: SavedModel) -> Lesson:
+    """Find the class folders in `root`, and give each a known label or a new one."""
+    known, seen = _labels_by_name(saved), saved.seen_labels
     finder = FileFinder()
     files, notes = _class_files(root, finder)
     for name, paths in files.items():
@@ -47,7 +46,7 @@ def read_lesson(root: Path, state: dict[str, Any]) -> Lesson:
             )
     added = [name for name in files if name not in known]
     labels = {name: min(known[name]) for name in files if name in known}
-    labels |= {name: label for label, name in enumerate(added, state["num_classes"])}
+    labels |= {name: label for label, name in enumerate(added, len(saved.class_names))}
     by_case = {name.casefold(): name for name in known}
     notes += [
         f"{name!r} differs only in case from {by_case[name.casefold()]!r}, and is another class."
@@ -59,13 +58,13 @@ def read_lesson(root: Path, state: dict[str, Any]) -> Lesson:
     return Lesson(files, labels, [name for name in files if labels[name] not in seen], notes)
 
 
-def _labels_by_name(state: dict[str, Any]) -> dict[str, set[int]]:
-    """By the names that the model prints, or else by those that its training folders had."""
+def _labels_by_name(saved: SavedModel) -> dict[str, set[int]]:
+    """A name that the model prints takes precedence over that of a training folder."""
     printed: dict[str, set[int]] = defaultdict(set)
     found: dict[str, set[int]] = defaultdict(set)
     for table, names in (
-        (printed, enumerate(class_names_in(state))),
-        (found, state["found_names"].items()),
+        (printed, enumerate(saved.class_names)),
+        (found, saved.folder_names.items()),
     ):
         for label, name in names:
             table[plain_name(str(name))].add(label)
@@ -77,7 +76,7 @@ def _is_in_known(file: Path, name: str, known: dict[str, set[int]]) -> bool:
 
 
 def _class_files(root: Path, finder: FileFinder) -> tuple[dict[str, list[Path]], list[str]]:
-    """As for training, but one class is enough and no image is set aside for testing."""
+    """Find files as training does, but accept one class and set no image aside for testing."""
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder")
     folders = finder.folders(root)

@@ -1,4 +1,4 @@
-"""A trained model from its checkpoint."""
+"""Build a trained model from its checkpoint."""
 
 import warnings
 from pathlib import Path
@@ -14,17 +14,18 @@ from avl_prompts.backbones.size_notice import SlowSizeWarning
 from avl_prompts.config.registry import Method, find_method, imported, method_of_model
 from avl_prompts.config.training import Precision
 from avl_prompts.deploy.classifier import Classifier
+from avl_prompts.deploy.saved import SavedModel
+from avl_prompts.heads.base import as_head
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics
 from avl_prompts.models.prompt_model import PromptModel, built
-from avl_prompts.storage.checkpoint import read_trained
 from avl_prompts.text import printable
 
 Task = int | Literal["all"] | None
 
 
 class UnknownTaskWarning(UserWarning):
-    pass
+    """A task-incremental model was loaded without a task."""
 
 
 def load_model(
@@ -52,73 +53,58 @@ def load_model(
     Returns:
         The model, in evaluation mode.
     """
-    state = read_trained(folder)
-    tasks = _tasks_in(state)
+    saved = SavedModel(folder)
+    tasks = saved.tasks
     if task is None and tasks:
         warnings.warn(
             "This model is task-incremental. Without the task of its images it ranks all classes, "
-            f"and is less accurate than in its evaluation. {_choices(state)}",
+            f"and is less accurate than in its evaluation. {_task_choices(saved)}",
             UnknownTaskWarning,
             stacklevel=2,
         )
     if task not in (None, "all", *tasks):
-        raise ValueError(f"The model has no task {task!r}. {_choices(state)}")
-    classifier = classifier_of(state, method, backbone, device, precision)
+        raise ValueError(f"The model has no task {task!r}. {_task_choices(saved)}")
+    classifier = build_classifier(saved, method, backbone, device, precision)
     if task in tasks:
         classifier.task, (classifier.experience, labels) = int(task or 0), tasks[task]
         classifier.seen.fill_(False)[sorted(labels)] = True
-    head = classifier.model.head
-    if isinstance(head, SolvedHead) and not (statistics := head.statistics).is_empty:
-        saved = state["solved"]  # Solving takes seconds, so it is kept if an evaluation did it.
-        statistics.leverage = state.get("leverage")
-        statistics.weight = statistics.solve() if saved is None else saved.to(statistics.projection)
+    as_head(classifier.model.head).load_solution(saved.state)
     return classifier
 
 
-def classifier_of(
-    state: dict[str, Any],
+def build_classifier(
+    saved: SavedModel,
     method: str | type | None,
     backbone: str | nn.Module | None,
     device: str | torch.device,
     precision: Precision | None = None,
 ) -> Classifier:
-    """The model in a checkpoint's state, with any solved head yet to be solved."""
+    """Build the saved model and load its weights, but do not solve its head."""
+    state = saved.state
     found = _method_of(state["settings"], method)
     if (backbone := backbone or state["backbone"]["name"] or state["backbone"]["built_as"]) is None:
         raise ValueError("The checkpoint's backbone has no name. Pass the same one as backbone=.")
     device = resolve_device(device)
     in_fp32 = state["settings"]["options"]["precision"] == "fp32"
     dtype = resolve_dtype(precision or ("fp32" if in_fp32 else "auto"), device)
-    settled_size = warnings.catch_warnings(action="ignore", category=SlowSizeWarning)
-    with torch.random.fork_rng(devices=[]), settled_size:
+    no_size_warning = warnings.catch_warnings(action="ignore", category=SlowSizeWarning)
+    with torch.random.fork_rng(devices=[]), no_size_warning:
         model = _build(found, state, backbone, dtype)
+    if saved.has_solved_head:
+        shape = model.head.in_features, state["num_classes"]
+        size = len(state["weights"]["head.statistics.gram"])
+        model.head = SolvedHead(model.head, ClassStatistics(*shape, size))
     model.backbone.use_activation(check_same_backbone(state["backbone"], model))
     model.restore(state["weights"])
     shapes, depth = [(h, w) for h, w in state["images"]["shapes"]], state["images"]["bit_depth"]
-    classifier = Classifier(model, state["classes"]["seen"], class_names_in(state), shapes, depth)
+    classifier = Classifier(model, state["classes"]["seen"], saved.class_names, shapes, depth)
     return classifier.requires_grad_(False).to(device).eval()
 
 
-def class_names_in(state: dict[str, Any]) -> list[str]:
-    """A label without a name is its own."""
-    named = {i: name for i, name in enumerate(state["class_names"] or ()) if name is not None}
-    return [named.get(label, str(label)) for label in range(state["num_classes"])]
-
-
-def _tasks_in(state: dict[str, Any]) -> dict[Any, tuple[int, set[int]]]:
-    """By task label: the latest experience that taught it, and its classes."""
-    tasks: dict[Any, tuple[int, set[int]]] = {}
-    if state["settings"]["options"]["scenario"] == "task":
-        for experience, pairs in enumerate(state["classes"]["history"]):
-            for label, task in pairs:
-                tasks[task] = experience, {label, *tasks.get(task, (0, ()))[1]}
-    return tasks
-
-
-def _choices(state: dict[str, Any]) -> str:
-    if not (tasks := _tasks_in(state)):
+def _task_choices(saved: SavedModel) -> str:
+    if not (tasks := saved.tasks):
         return "It was not trained with task labels, so leave the task out."
-    names = class_names_in(state)
+    names = saved.class_names
     lines = [
         printable(f"{task}: {shorten(', '.join(names[label] for label in sorted(own)), 70)}")
         for task, (_, own) in tasks.items()
@@ -154,9 +140,4 @@ def _build(
         if name in specs
     }
     classes = state["class_names" if method.options.TAKES_CLASS_NAMES else "num_classes"]
-    model = built(imported(method.model), backbone, classes, method.options.of(given), dtype)
-    if any(name.startswith("head.trained.") for name in state["weights"]):
-        features = len(state["weights"].get("head.statistics.gram", ()))
-        statistics = ClassStatistics(model.head.in_features, state["num_classes"], features)
-        model.head = SolvedHead(model.head, statistics)
-    return model
+    return built(imported(method.model), backbone, classes, method.options.of(given), dtype)

@@ -29,14 +29,14 @@ def find_images(paths: Iterable[Path], finder: FileFinder) -> list[Path]:
 def predict(
     model: Classifier, files: list[Path], top_k: int = 1
 ) -> Iterator[tuple[Path, list[Guess] | ValueError]]:
-    """Each file's most probable classes, or why it could not be read."""
+    """Yield each file's most probable classes, or why it could not be read."""
     return map_files(model, files, partial(model.top_k, k=top_k))
 
 
 def map_files(
     model: Classifier, files: list[Path], compute: Callable[[list[Tensor]], Iterable[T]]
 ) -> Iterator[tuple[Path, T | ValueError]]:
-    """What `compute` makes of each file, read as in training, or why it could not be read."""
+    """Read each file as training does, and yield what `compute` makes of it, or its error."""
     for start in range(0, len(files), _BATCH_SIZE):
         batch, images = files[start : start + _BATCH_SIZE], {}
         answers: dict[Path, T | ValueError] = {}

@@ -1,27 +1,24 @@
 """Add classes or images to a trained model. Its prompts stay, so its features do not drift."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from avl_prompts.config.plugins import StatisticsOptions
 from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.deploy.lessons import Lesson, read_lesson
-from avl_prompts.deploy.loading import class_names_in, classifier_of
+from avl_prompts.deploy.loading import build_classifier
 from avl_prompts.deploy.prediction import map_files
-from avl_prompts.heads.cosine import ClassMeans
-from avl_prompts.heads.solved import SolvedHead, solution_of
+from avl_prompts.deploy.saved import SavedModel
+from avl_prompts.heads.base import Head, as_head
+from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics, check_memory
-from avl_prompts.heads.text import TextHead
-from avl_prompts.storage.checkpoint import read_trained, write_checkpoint
 from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.ownership import LOCK
 
-_ROWS = 1024  # So many images' random features are in memory at once.
+_ROWS = 1024  # The random features of this many images are in memory at once.
 
 
 def teach(
@@ -56,50 +53,25 @@ def teach(
     with sole_writer(out):
         if any(path.name != LOCK for path in out.iterdir()):
             raise taken
-        state = read_trained(folder)
-        if not (state["classes"]["history"] or state["classes"]["batches"]):
+        saved = SavedModel(folder)
+        if not saved.has_learned:
             raise ValueError(f"The model in {folder} has learned nothing yet. Train it first.")
-        lesson = read_lesson(Path(data).expanduser(), state)
-        _add_classes(state, lesson)
-        model = _taught(classifier_of(state, method, backbone, device), state, lesson, solve_head)
-        write_checkpoint(out, state | {"weights": model.state_dict()} | solution_of(model.head))
+        lesson = read_lesson(Path(data).expanduser(), saved)
+        new = {lesson.labels[name]: name for name in lesson.new}
+        saved.add_classes(new)
+        classifier = build_classifier(saved, method, backbone, device)
+        if solve_head:
+            _check_all_classes(saved, lesson)
+            _start_solved_head(classifier, saved)
+        head = as_head(classifier.model.head)
+        if head.learns_from == "features":
+            _add_images(classifier, lesson)
+            head.solve(taught=list(new))
+        else:
+            _check_names_suffice(head, saved, lesson)
+            lesson.notes.append("Zero-shot CLIP has learned the new names, and has used no image.")
+        saved.write(out, classifier.model)
     return lesson
-
-
-def _taught(classifier: Classifier, state: dict[str, Any], lesson: Lesson, solve_head: bool) -> Any:
-    model = classifier.model
-    if solve_head:
-        _check_all_classes(state, lesson)
-        model.head = _empty_solved_head(model.head, state, classifier.seen.device)
-    if isinstance(model.head, SolvedHead | ClassMeans):
-        _add_images(classifier, lesson)
-    else:
-        _check_names_suffice(model.head, state, lesson)
-        lesson.notes.append("Zero-shot CLIP has learned the new names, and has used no image.")
-    if isinstance(model.head, SolvedHead):
-        model.head.statistics.taught[[lesson.labels[name] for name in lesson.new]] = True
-        model.head.statistics.solve()
-    return model
-
-
-def _add_classes(state: dict[str, Any], lesson: Lesson) -> None:
-    """The new classes join the latest task, since each experience may own a part of the model."""
-    classes, labels = state["classes"], [lesson.labels[name] for name in lesson.new]
-    count = max([state["num_classes"], *(label + 1 for label in labels)])
-    names = list(state["class_names"] or ())
-    names += [None] * (max(labels, default=-1) + 1 - len(names))
-    for name, label in zip(lesson.new, labels, strict=True):
-        names[label] = name if names[label] is None else names[label]
-        if state["found_names"]:
-            state["found_names"][label] = name
-    classes["seen"] = F.pad(classes["seen"], (0, count - state["num_classes"]))
-    classes["seen"][labels] = True
-    if history := classes["history"]:
-        history[-1] += [[label, history[-1][-1][1]] for label in labels]
-    else:  # An online stream, on which they count as met before its first minibatch.
-        classes["last_batch"] = F.pad(classes["last_batch"], (0, count - state["num_classes"]))
-        classes["last_batch"][labels] = 0
-    state |= {"num_classes": count, "class_names": names or None}
 
 
 def _add_images(classifier: Classifier, lesson: Lesson) -> None:
@@ -115,8 +87,8 @@ def _add_images(classifier: Classifier, lesson: Lesson) -> None:
         classifier.model.head.update(*part)
 
 
-def _check_names_suffice(head: nn.Module, state: dict[str, Any], lesson: Lesson) -> None:
-    if not isinstance(head, TextHead) or state["clock"]["train_iterations"]:
+def _check_names_suffice(head: Head, saved: SavedModel, lesson: Lesson) -> None:
+    if head.learns_from != "names" or saved.has_taken_steps:
         raise ValueError(
             "This model's head was trained by gradients and keeps nothing of its training images, "
             "so new images cannot be weighed against them. Add images of every known class to "
@@ -130,32 +102,25 @@ def _check_names_suffice(head: nn.Module, state: dict[str, Any], lesson: Lesson)
         )
 
 
-def _check_all_classes(state: dict[str, Any], lesson: Lesson) -> None:
-    names, seen = class_names_in(state), state["classes"]["seen"].nonzero()[:, 0].tolist()
-    if missing := [names[label] for label in sorted({*seen} - {*lesson.labels.values()})]:
+def _check_all_classes(saved: SavedModel, lesson: Lesson) -> None:
+    names, seen = saved.class_names, saved.seen_labels
+    if missing := [names[label] for label in sorted(seen - {*lesson.labels.values()})]:
         raise ValueError(
             "--solve-head solves a new head from these images alone, so it needs every class. "
             f"{len(missing)} have no folder, such as {missing[:5]}."
         )
 
 
-def _empty_solved_head(head: Any, state: dict[str, Any], device: torch.device) -> SolvedHead:
-    """The checkpoint becomes that of a strategy with a default `ClassStatisticsPlugin`."""
-    if isinstance(head, SolvedHead):
-        head.statistics.clear()
-        return head
+def _start_solved_head(classifier: Classifier, saved: SavedModel) -> None:
+    """Empty the model's class statistics, or give it new ones with the default options."""
+    head, device = classifier.model.head, classifier.seen.device
+    if saved.has_solved_head:
+        head.clear_statistics()
+        return
     if not hasattr(head, "in_features"):
         raise ValueError("--solve-head needs a head that has the attribute in_features")
-
-    def renamed(name: str) -> str:
-        return re.sub(r"^head\.", "head.trained.", name)
-
     options = StatisticsOptions.at_width(head.in_features, {})
     check_memory(options.size, device)
-    state["plugins"]["ClassStatisticsPlugin"] = {}
-    state["settings"]["plugins"]["ClassStatisticsPlugin"] = options.values()
-    state["frozen"] = list(map(renamed, state["frozen"]))
-    for group in state["optimizer"]:
-        group["state"] = [[renamed(name), own] for name, own in group["state"]]
-    size = head.in_features, state["num_classes"], options.size
-    return SolvedHead(head, ClassStatistics(*size, options.seed).to(device))
+    shape = head.in_features, len(saved.class_names), options.size
+    classifier.model.head = SolvedHead(head, ClassStatistics(*shape, options.seed).to(device))
+    saved.add_statistics_plugin(options)

@@ -1,1 +1,1 @@
-"""Classifiers that read pooled features: from texts, or solved from class statistics."""
+"""The classifiers that read pooled features."""

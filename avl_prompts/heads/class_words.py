@@ -12,7 +12,9 @@ _FOLDER_NUMBER = re.compile(r"^\d+\.(?=\s*[^\W\d])")
 
 
 def class_words(names: Sequence[str]) -> list[str]:
-    """Underscores become spaces, "001.Black_footed_Albatross" loses its number, and a WordNet id
+    """Return each class's name in plain words.
+
+    Underscores become spaces, "001.Black_footed_Albatross" loses its number, and a WordNet id
     becomes its name.
     """
     if isinstance(names, str) or not isinstance(names, Sequence) or not names:
@@ -27,7 +29,7 @@ def class_words(names: Sequence[str]) -> list[str]:
 def tokenize_classes(
     names: Sequence[str], tokenizer: open_clip.SimpleTokenizer, room: int
 ) -> list[list[int]]:
-    """Each class's words and a full stop, as at most `room` tokens. open_clip would cut them."""
+    """Tokenize each name with a full stop. Refuse more than `room` tokens, which CLIP would cut."""
     tokens = [tokenizer.encode(f"{words}.") for words in class_words(names)]
     owners = defaultdict(list)
     for name, ids in zip(names, tokens, strict=True):
@@ -47,7 +49,7 @@ def _plain(name: str) -> str:
 
 
 def _wordnet_words(ids: list[str]) -> dict[str, str]:
-    """The names that OpenAI chose for ImageNet's classes, or else WordNet's first."""
+    """Return the names that OpenAI chose for ImageNet's classes, or else WordNet's first."""
     if not ids:
         return {}
     imagenet = ImageNetInfo()

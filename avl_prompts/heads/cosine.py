@@ -5,10 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avl_prompts.checks import check_counts
+from avl_prompts.heads.base import Calibration, Head
+
+_MEAN_LOG_ODDS = 10.0  # An image at its class's mean has these against a typical other class.
 
 
-class ClassMeans(nn.Module):
+class ClassMeans(Head):
     """A class's weights are the sum of its features, which points where their mean does."""
+
+    learns_from = "features"
 
     def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()
@@ -23,9 +28,16 @@ class ClassMeans(nn.Module):
     def update(self, features: Tensor, labels: Tensor) -> None:
         self.weight.addmm_(F.one_hot(labels, self.out_features).T.to(features), features)
 
+    def calibration(self, seen: Tensor) -> Calibration:
+        if seen.sum() < 2:
+            return Calibration()
+        # This variance is one minus the mean cosine between two classes.
+        distance = F.normalize(self.weight[seen]).var(dim=0).sum().item()
+        return Calibration(_MEAN_LOG_ODDS / max(distance, 1e-6))
 
-class CosineHead(nn.Module):
-    """Trained weights, and one trained scale for all classes."""
+
+class CosineHead(Head):
+    """Gradients train the weights, and one scale that all classes share."""
 
     def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()

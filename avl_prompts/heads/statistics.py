@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from avl_prompts.backbones.hardware import as_float64, float64_device
 from avl_prompts.backbones.memory import spare_memory
 
-# Ridge penalties, as multiples of the Gram matrix's mean eigenvalue. Images that recur, as on a
-# task-free stream, pass for independent ones and would ask for less than is safe.
+# The ridge penalties are multiples of the Gram matrix's mean eigenvalue. Smaller ones are unsafe,
+# because images that recur, as on a task-free stream, pass for independent ones and favour them.
 _PENALTIES = torch.logspace(-2, 2, 17, dtype=torch.float64)
 _DRIFT_PENALTY = 2.0
 _MOST_LEVERAGE = 0.99
-_NOISE_IMAGES, _MOST_GAIN = 2.5, 2.0  # Chosen on held-out training images.
-# Copies of the Gram matrix: itself, two more, the eigenvectors and their workspace to solve it, and
-# in the host's memory a tensor and two strings of bytes to save it.
+_NOISE_IMAGES, _MOST_GAIN = 2.5, 2.0  # These were chosen on held-out training images.
+# Memory is counted in Gram matrices. Solving holds the matrix, two copies, the eigenvectors and
+# their workspace. Saving holds a tensor and two strings of bytes in the host's memory.
 _COPIES_TO_SOLVE, _COPIES_TO_SAVE = 6, 3
 
 
@@ -70,9 +70,16 @@ class ClassStatistics(nn.Module):
         return self.weight is None and not self.counts.any()
 
     def forward(self, features: Tensor) -> Tensor:
-        """Scores near 1 for the class and 0 for others. They rank, and are not log-odds."""
+        """Return scores near 1 for the class and 0 for others. They are not log-odds."""
         weight = self.solve() if self.weight is None else self.weight
         return (self.expand(features) @ weight).to(features.device)
+
+    def exported(self) -> Callable[[Tensor], Tensor]:
+        """Like `forward`, but in fp32 and with the drift correction folded into the projection."""
+        solution = self.solve() if self.weight is None else self.weight
+        affine = (self.to_reference @ self.projection.double()).float()
+        weight, bias = affine[:-1].T.contiguous(), affine[-1].clone()
+        return lambda features: F.linear(features, weight, bias).relu() @ solution
 
     def expand(self, features: Tensor) -> Tensor:
         reference = (
@@ -115,7 +122,7 @@ class ClassStatistics(nn.Module):
     @torch.inference_mode(False)
     @torch.no_grad()
     def solve(self) -> Tensor:
-        """Generalised cross-validation picks the penalty, from the sums alone."""
+        """Solve for the weights, with the penalty that generalised cross-validation picks."""
         gram, sums = self._balanced()
         values, vectors = torch.linalg.eigh(gram)
         values, images = values.clamp(min=0), self.counts.sum()
@@ -125,7 +132,7 @@ class ClassStatistics(nn.Module):
         explained = targets.square().sum(dim=1) * (shrunk + penalties[:, None]) / shrunk.square()
         spare = self._effective_images() - (values / shrunk).sum(dim=1)
         error = torch.where(spare > 0, (images - explained.sum(dim=1)) / spare.square(), torch.inf)
-        best = len(error) - 1 - int(error.flip(0).argmin())  # If none is finite, the largest.
+        best = len(error) - 1 - int(error.flip(0).argmin())  # A tie goes to the largest.
         self.penalty = penalties[best].item()
         self.leverage = min(1 - (spare[best] / self._effective_images()).item(), _MOST_LEVERAGE)
         self.weight = (vectors @ (targets / shrunk[best, :, None]) * self._gains()).to(
@@ -135,7 +142,7 @@ class ClassStatistics(nn.Module):
 
     @torch.no_grad()
     def held_out_moments(self) -> tuple[Tensor, Tensor]:
-        """The scores' class means and pooled covariance, had each image been left out in turn.
+        """Estimate the class means and the pooled covariance of leave-one-out scores.
 
         As in generalised cross-validation, every image has the mean leverage. The part of it
         that only makes the image's class rarer is not counted. Classes without images are left out.
@@ -150,16 +157,16 @@ class ClassStatistics(nn.Module):
         return means / rest, scatter / (images * rest**2)
 
     def _gains(self) -> Tensor:
-        """A mean of few images is noisy, so new images of its class score too low.
+        """Return a factor for each class's scores, which is above 1 for a small taught class.
 
-        A taught class's scores are raised for that, until it has as many images as the others.
+        A mean of few images is noisy, so new images of its class would score too low.
         """
         usual = self.counts[(self.counts > 0) & ~self.taught].double().mean()
         gains = (1 + _NOISE_IMAGES / self.counts.clamp(min=1)) / (1 + _NOISE_IMAGES / usual)
         return torch.where(self.taught, gains.clamp(1, _MOST_GAIN), 1)
 
     def _balanced(self) -> tuple[Tensor, Tensor]:
-        """The Gram matrix and the sums, had the images been shared evenly among the classes.
+        """Return the Gram matrix and the sums as if every class had equally many images.
 
         The classes keep their means, and the pooled scatter around those stays as it is.
         """
@@ -169,7 +176,7 @@ class ClassStatistics(nn.Module):
         return self.gram + means.T @ ((even - counts) * means), even * means
 
     def _effective_images(self) -> Tensor:
-        """How many images the balanced sums are worth, which on even classes is all of them.
+        """Return how many images the balanced sums are worth. With even classes it is all.
 
         The scatter rests on every image. The means are as noisy as if each class had the harmonic
         mean of the counts. Taking either figure alone penalises too little or too much.
@@ -178,11 +185,10 @@ class ClassStatistics(nn.Module):
         return len(counts) * (counts.mean() / counts.reciprocal().mean()).sqrt()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """It stays on the CPU when its model moves to a device without float64."""
+        """Keep the sums on the CPU when the model moves to a device without float64."""
         device = fn(self.projection.new_zeros(())).device
         return super()._apply(fn if float64_device(device) == device else Tensor.cpu, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         self.weight = None
-        state.setdefault(f"{prefix}taught", torch.zeros_like(self.taught))  # Earlier ones lack it.
         super()._load_from_state_dict(state, prefix, *others)

@@ -1,7 +1,7 @@
-"""CLIP's classifier: each class's text, behind a learned context."""
+"""CLIP's classifier, which reads each class's name after a learned context."""
 
-from collections.abc import Collection, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from typing import Any, Literal
 
 import open_clip
@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.clip_towers import TextTower
 from avl_prompts.checks import check_counts
+from avl_prompts.heads.base import Head
 from avl_prompts.heads.class_words import tokenize_classes
 
 _tokenizer = cache(open_clip.SimpleTokenizer)  # It takes a fifth of a second to build.
 
 
-class TextHead(nn.Module):
-    """Logits against the texts "context, class name, full stop".
+class TextHead(Head):
+    """Scores features against the texts "context, class name, full stop".
 
     Class c reads `contexts[owners[c]]`. With one context per task, the first stands for classes
     yet to come and is never trained. A text's features are kept until its context changes.
     """
 
+    learns_from = "names"
     start: Tensor
     endings: Tensor
     ends: Tensor
@@ -51,7 +53,7 @@ class TextHead(nn.Module):
             nn.Parameter(first.clone(), requires_grad=False) for _ in set(self.owners)
         )
         self._ending_lengths = [len(ending) for ending in endings]
-        self._live: list[int] = []  # The classes in training. `live` has them on the device.
+        self._live: list[int] = []  # These classes train. `live` has them on the device.
         buffers = {
             "start": table[[tokenizer.sot_token_id]],
             "endings": nn.utils.rnn.pad_sequence(endings, batch_first=True),
@@ -85,19 +87,22 @@ class TextHead(nn.Module):
         self.kept_contexts = torch.full_like(self.kept_contexts, torch.nan)
 
     def forward(self, features: Tensor, in_training: bool = False) -> Tensor:
-        """`in_training` trusts that frozen contexts are unchanged, and reads nothing."""
+        """With `in_training`, skip the check for changed contexts, which waits for the device."""
         texts = self.kept_features if in_training else self.texts()
         if self._live and (in_training or torch.is_grad_enabled()):
             texts = texts.index_copy(0, self.live, self._encode(self._live, self.live))
         return self.tower.logits(features, texts)
 
     def texts(self) -> Tensor:
-        """Every class's text features as they are now, without gradients."""
+        """Return every class's current text features, without gradients."""
         self._refresh()
         return self.kept_features
 
     def training_logits(self, features: Tensor) -> Tensor:
         return self(features, in_training=True)
+
+    def exported(self) -> Callable[[Tensor], Tensor]:
+        return partial(self.tower.logits, text_features=self.texts())
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.owners)
@@ -113,11 +118,11 @@ class TextHead(nn.Module):
     @torch.inference_mode(False)
     @torch.no_grad()
     def _refresh(self) -> None:
-        # By value: version counters miss changes through `.data`.
+        # Compare the values, because version counters miss changes through `.data`.
         contexts = self._contexts(range(self.out_features))
         stale = (contexts != self.kept_contexts).flatten(1).any(dim=1).nonzero()
-        features = self.kept_features  # Replaced, never changed: a pending graph may hold it.
-        # One by one: rounding depends on a text's batch, and a resumed run has other stale ones.
+        features = self.kept_features  # A pending graph may hold it, so change only a copy.
+        # Encode each text alone. Rounding depends on the batch, which would differ after resuming.
         for index in stale:
             features = features.index_copy(0, index, self._encode(index.tolist(), index))
         self.kept_features, self.kept_contexts = features, contexts

@@ -8,12 +8,15 @@ from avl_prompts.models.blocks import uniform_parameter
 
 
 def cosine_distances(queries: Tensor, keys: Tensor) -> Tensor:
-    """One minus the cosine, as (queries, keys)."""
+    """Return one minus the cosine, as (queries, keys)."""
     return 1 - F.normalize(queries, dim=-1) @ F.normalize(keys, dim=-1).T
 
 
 class PromptPool(nn.Module):
-    """With `diversify`, training scales each key's distance by its use in earlier experiences."""
+    """L2P's pool, from which an image picks the prompts whose keys are nearest to its query.
+
+    With `diversify`, training scales each key's distance by its use in earlier experiences.
+    """
 
     uses: Tensor
     earlier_uses: Tensor
@@ -36,13 +39,13 @@ class PromptPool(nn.Module):
         return torch.zeros_like(distances, dtype=torch.bool).scatter(1, chosen, True)
 
     def forward(self, queries: Tensor, learning: bool = False) -> tuple[Tensor, Tensor]:
-        """Each image's tokens (batch, top_k * length, width), and its summed key distance."""
+        """Return the tokens as (batch, top_k * length, width), and the summed key distances."""
         distances = cosine_distances(queries, self.keys)
         cost = distances.detach()
         if learning and self.diversify:
             cost = cost * (self.earlier_uses + 1)  # The 1 keeps unused keys ranked by distance.
         chosen = self._cheapest(cost)
-        if learning and self.training:  # A plugin's pass in evaluation mode is no use.
+        if learning and self.training:  # A plugin's pass in evaluation mode is not counted.
             self.uses += (
                 torch.zeros_like(cost, dtype=torch.bool).scatter_(1, chosen, True).sum(dim=0)
             )

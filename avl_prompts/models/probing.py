@@ -15,7 +15,7 @@ from avl_prompts.models.versions import Version
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Predictions in evaluation mode, without gradients. Each submodule then has its mode back."""
+    """Predict in evaluation mode and without gradients, then restore each submodule's mode."""
     training = {module for module in model.modules() if module.training}
     if training:
         model.eval()
@@ -36,7 +36,7 @@ def run_with(model: nn.Module, parameters: Mapping[str, Tensor], run: Callable[[
 
 
 class _Runner(nn.Module):
-    """`functional_call` can only call a module's `forward`."""
+    """Runs any function as its `forward`, which is all that `functional_call` can call."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ def find_head(model: nn.Module, name: str) -> nn.Module:
 
 
 def _before_head(model: nn.Module, name: str, hook: Callable[..., None]) -> ExitStack:
-    """A training step goes past a solved head, to the trained one inside it."""
+    """Hook the head, and the trained head inside a solved one, which a training step calls."""
     head, hooks = find_head(model, name), ExitStack()
     for module in (head, head.trained) if isinstance(head, SolvedHead) else (head,):
         hooks.enter_context(module.register_forward_pre_hook(hook))
@@ -94,7 +94,7 @@ class _HeadReached(Exception):
 def head_inputs(
     model: nn.Module, name: str, *versions: Version
 ) -> Callable[[Tensor], list[Tensor]]:
-    """From images to the features that the submodule `name` reads, under each of `versions`."""
+    """Return a function from images to the inputs of the submodule `name`, one per version."""
 
     def features(x: Tensor) -> list[Tensor]:
         passes = (partial(run_with, model, version, partial(model, x)) for version in versions)
@@ -104,7 +104,7 @@ def head_inputs(
 
 
 def stop_at_head(model: nn.Module, name: str, run: Callable[[], Any]) -> Tensor:
-    """The features that the submodule `name` would read in `run`, which ends there."""
+    """Call `run` until it reaches the submodule `name`, and return that submodule's input."""
 
     def stop(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         raise _HeadReached(inputs[0])

@@ -11,6 +11,7 @@ from avl_prompts.backbones.frozen import Frozen
 from avl_prompts.backbones.identity import identify
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.config.training import PromptOptions
+from avl_prompts.heads.base import as_head
 from avl_prompts.models.blocks import LowRankChanges, Prefixes, PromptTokens
 from avl_prompts.models.feature_model import FeatureModel, linear_head
 from avl_prompts.models.protocol import Prompt
@@ -44,7 +45,7 @@ class PromptModel(FeatureModel):
     all ranks are summed."""
     growing: tuple[str, ...] = (
         *("head.weight", "head.bias", "head.trained.weight", "head.trained.bias"),
-        *("head.statistics.sums", "head.statistics.counts", "head.statistics.taught"),
+        "head.statistics.",
     )
     """The prefixes of the state dict's entries that may have more rows than a checkpoint's."""
 
@@ -132,10 +133,8 @@ class PromptModel(FeatureModel):
 
         Where the head or the pool is larger than the saved one, its other rows stay as they are.
         """
+        as_head(self.head).clear_statistics()
         own = self.state_dict()
-        if statistics := [name for name in own if name.startswith("head.statistics.")]:
-            self.head.statistics.clear()  # Format 1 holds none before the first experience.
-            weights = {name: own[name] for name in statistics} | dict(weights)
         try:
             self.load_state_dict(
                 {
@@ -156,7 +155,10 @@ def built(
     options: Any,
     dtype: torch.dtype,
 ) -> PromptModel:
-    """`model.build`. Weights in fp16 would round to another fingerprint, so that is taken first."""
+    """Call `model.build`, and set up the preprocessing that the options ask for.
+
+    For fp16, the backbone's fingerprint is taken before the cast, since rounding would change it.
+    """
     is_fp16 = dtype == torch.float16
     result = model.build(backbone, classes, options, torch.float32 if is_fp16 else dtype)
     result.backbone.preprocess.follow(options)

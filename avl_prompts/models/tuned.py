@@ -15,7 +15,7 @@ from avl_prompts.models.feature_model import FeatureModel, linear_head
 
 
 class TunedViT(nn.Module):
-    """Pooled features from uint8 or prepared images, with `FrozenViT`'s preprocessing.
+    """Computes pooled features from uint8 or prepared images, with `FrozenViT`'s preprocessing.
 
     The weights are fp32, and `dtype` is the format that a pass computes in. All of them train,
     unless the user has frozen some and not others.
@@ -38,7 +38,7 @@ class TunedViT(nn.Module):
         self.dtype = dtype
 
     def keeping_patches(self, share: float) -> AbstractContextManager[None]:
-        """Within it, a pass reads a random `share` of each image's patches."""
+        """Return a context in which a pass reads a random `share` of each image's patches."""
         return dropping_patches(self.vit, share) if share < 1 else nullcontext()
 
     def forward(self, x: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torchvision.transforms.functional import to_pil_image
 
 from avl_prompts import BestPrompt, ClassStatisticsPlugin, SimpleCIL, SinglePrompt, load_model
 from avl_prompts.cli import main
-from avl_prompts.heads.calibration import calibration_of
 from avl_prompts.heads.cosine import ClassMeans
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics
@@ -29,7 +28,7 @@ def confidence_and_accuracy(head, images, noise=0.0, shuffled=False):
     x, y = x[order].float() + noise * torch.randn(x.shape), y if shuffled else y[order]
     head.update(x[:images], y[:images])
     seen = torch.ones(10, dtype=torch.bool)
-    confidence, labels = calibration_of(head, seen)(head(x[images:]), seen).max(dim=1)
+    confidence, labels = head.calibration(seen)(head(x[images:]), seen).max(dim=1)
     return confidence.mean().item(), (labels == y[images:]).float().mean().item()
 
 
@@ -67,7 +66,7 @@ def test_a_lone_class_and_scores_of_zero_give_probabilities(head):
     head.update(torch.ones(2, 64), torch.tensor([0, 1]))
     for count in (1, 2):
         seen = torch.arange(10) < count
-        assert_close(calibration_of(head, seen)(torch.zeros(1, 10), seen)[0], seen / count)
+        assert_close(head.calibration(seen)(torch.zeros(1, 10), seen)[0], seen / count)
 
 
 @pytest.mark.parametrize("method", [BestPrompt, SimpleCIL, SinglePrompt])
@@ -88,7 +87,9 @@ def test_probabilities_keep_the_order_and_leave_out_unseen_classes(method, tmp_p
         ]
 
 
-def test_a_checkpoint_gives_the_same_probabilities_whatever_it_keeps_of_the_solution(tmp_path):
+def test_a_checkpoint_gives_the_same_probabilities_whatever_it_keeps_of_the_solution(
+    tmp_path, monkeypatch
+):
     strategy, (x, _) = make(BestPrompt, plugins=[ClassStatisticsPlugin(4)]), colour_images(seed=3)
     strategy.train(colour_benchmark().train_stream)
     strategy.save(tmp_path / "unsolved")
@@ -97,7 +98,9 @@ def test_a_checkpoint_gives_the_same_probabilities_whatever_it_keeps_of_the_solu
     state = read_checkpoint(tmp_path / "solved")
     assert 0 < state.pop("leverage") < 1
     (tmp_path / "earlier").mkdir()
-    write_checkpoint(tmp_path / "earlier", state)
+    with monkeypatch.context() as patch:
+        patch.setattr("avl_prompts.storage.checkpoint.FORMAT_VERSION", 2)
+        write_checkpoint(tmp_path / "earlier", state)
     first, *others = (load_model(path, backbone=tiny_vit()) for path in tmp_path.iterdir())
     for model in others:
         assert_close(model.probabilities(x), first.probabilities(x))
