@@ -49,7 +49,7 @@ def test_inference_does_not_need_avalanche():
     models = {
         method.model.partition(":")[0] for method in registry.METHODS.values() if method.model
     }
-    modules = ", ".join(["avl_prompts.deploy.prediction", "avl_prompts.deploy.loading", *models])
+    modules = ", ".join(["avl_prompts.deploy.classifier", "avl_prompts.deploy.loading", *models])
     code = f"import sys, {modules}; print('avalanche' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 

@@ -48,10 +48,10 @@ class Predict(_OnTask):
 
     def execute(self) -> None:
         from avl_prompts.data.files import FileFinder
-        from avl_prompts.deploy import loading, prediction
+        from avl_prompts.deploy import classifier, loading
 
         finder = FileFinder()
-        files = prediction.find_images(self.images, finder)
+        files = classifier.find_images(self.images, finder)
         if finder.skipped:
             example = printable(str(min(finder.skipped)))
             print(
@@ -68,7 +68,7 @@ class Predict(_OnTask):
             print(f"Task {model.task} has the classes {printable(names)}", file=sys.stderr)
         writer, unreadable = csv.writer(sys.stdout, lineterminator="\n"), []
         writer.writerow(["image", "class", "probability"])
-        for path, answer in prediction.predict(model, files, self.top_k):
+        for path, answer in classifier.predict(model, files, self.top_k):
             if isinstance(answer, ValueError):
                 unreadable.append(str(answer))
                 continue

@@ -1,19 +1,24 @@
-"""A trained model that takes images as users hold them."""
+"""A trained model that takes images as users hold them, in memory or as files."""
 
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from avl_prompts.checks import check_counts
-from avl_prompts.data.decoding import Shape
+from avl_prompts.data.decoding import Shape, read_file
+from avl_prompts.data.files import FileFinder
 from avl_prompts.data.pixels import as_uint8, channels_first, shape_of
 from avl_prompts.heads.base import Calibration, as_head
 from avl_prompts.models.prompt_model import PromptModel
 
 _ROUNDING = 1e-3
+_BATCH_SIZE = 32
+T = TypeVar("T")
 
 
 class Guess(NamedTuple):
@@ -121,3 +126,38 @@ class Classifier(nn.Module):
             if shape == shape_of(image):  # Skip the rounding, so that gradients reach it.
                 return 255 * image.to(self.seen.device, torch.float32)
         return as_uint8(image, shape, self.bit_depth).to(self.seen.device).float()
+
+
+def find_images(paths: Iterable[Path], finder: FileFinder) -> list[Path]:
+    found = []
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist")
+        if not (images := finder.images(path) if path.is_dir() else [path]):
+            raise ValueError(f"{path} holds no images")
+        found += images
+    return found
+
+
+def predict(
+    model: Classifier, files: list[Path], top_k: int = 1
+) -> Iterator[tuple[Path, list[Guess] | ValueError]]:
+    """Yield each file's most probable classes, or why it could not be read."""
+    return map_files(model, files, partial(model.top_k, k=top_k))
+
+
+def map_files(
+    model: Classifier, files: list[Path], compute: Callable[[list[Tensor]], Iterable[T]]
+) -> Iterator[tuple[Path, T | ValueError]]:
+    """Read each file as training does, and yield what `compute` makes of it, or its error."""
+    for start in range(0, len(files), _BATCH_SIZE):
+        batch, images = files[start : start + _BATCH_SIZE], {}
+        answers: dict[Path, T | ValueError] = {}
+        for path in batch:
+            try:
+                images[path] = read_file(path, model.fitting_shape, model.bit_depth)
+            except ValueError as error:
+                answers[path] = error
+        if images:
+            answers.update(zip(images, compute(list(images.values())), strict=True))
+        yield from ((path, answers[path]) for path in batch)

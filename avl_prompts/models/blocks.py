@@ -1,9 +1,11 @@
-"""Learned parts to build a prompt model from. Each lists its own prompts for the plugins."""
+"""Learned parts to build a prompt model from."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import get_args
+from typing import Any, get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avl_prompts.backbones.block import site_shape
@@ -14,9 +16,13 @@ from avl_prompts.models.protocol import Prompt
 
 
 def uniform_parameter(*shape: int) -> nn.Parameter:
-    """A parameter that is uniform in [-1, 1], as L2P and DualPrompt start their prompts and
-    keys."""
+    """Return a parameter that is uniform in [-1, 1], like L2P's first prompts and keys."""
     return nn.Parameter(torch.empty(shape).uniform_(-1, 1))
+
+
+def cosine_distances(queries: Tensor, keys: Tensor) -> Tensor:
+    """Return one minus the cosine, as (queries, keys)."""
+    return 1 - F.normalize(queries, dim=-1) @ F.normalize(keys, dim=-1).T
 
 
 class Prefixes(nn.Module):
@@ -113,3 +119,86 @@ class PromptTokens(nn.Module):
 
     def prompt_parameters(self) -> Iterator[Prompt]:
         yield Prompt("tokens", self.tokens)
+
+
+class PromptPool(nn.Module):
+    """L2P's pool, from which an image picks the prompts whose keys are nearest to its query.
+
+    With `diversify`, training scales each key's distance by its use in earlier experiences.
+    """
+
+    uses: Tensor
+    earlier_uses: Tensor
+
+    def __init__(self, width: int, size: int, top_k: int, length: int, diversify: bool) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.diversify = diversify
+        self.prompts = uniform_parameter(size, length, width)
+        self.keys = uniform_parameter(size, width)
+        self.register_buffer("uses", torch.zeros(size, dtype=torch.long))
+        self.register_buffer("earlier_uses", torch.zeros(size, dtype=torch.long))
+
+    def begin_experience(self) -> None:
+        self.earlier_uses.copy_(self.uses)
+
+    def selection(self, queries: Tensor) -> Tensor:
+        distances = cosine_distances(queries, self.keys)
+        chosen = self._cheapest(distances)
+        return torch.zeros_like(distances, dtype=torch.bool).scatter(1, chosen, True)
+
+    def forward(self, queries: Tensor, learning: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the tokens as (batch, top_k * length, width), and the summed key distances."""
+        distances = cosine_distances(queries, self.keys)
+        cost = distances.detach()
+        if learning and self.diversify:
+            cost = cost * (self.earlier_uses + 1)  # The 1 keeps unused keys ranked by distance.
+        chosen = self._cheapest(cost)
+        if learning and self.training:  # A plugin's pass in evaluation mode is not counted.
+            self.uses += (
+                torch.zeros_like(cost, dtype=torch.bool).scatter_(1, chosen, True).sum(dim=0)
+            )
+        # Unlike indexing, an embedding lookup sums its gradient in a fixed order.
+        tokens = F.embedding(chosen, self.prompts.flatten(1)).flatten(1)
+        return tokens.unflatten(1, (-1, self.keys.shape[1])), distances.gather(1, chosen).sum(1)
+
+    def _cheapest(self, cost: Tensor) -> Tensor:
+        return cost.topk(self.top_k, largest=False).indices
+
+
+class PerTask(nn.Module):
+    """Holds one module for each task, of which only the latest trains. Iterate over it for all.
+
+    Loading a state dict restores its number of tasks.
+
+    Args:
+        first: The first task's module. Each later task gets a copy of it.
+    """
+
+    def __init__(self, first: nn.Module) -> None:
+        super().__init__()
+        self.tasks = nn.ModuleList([first])
+        self.begun = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tasks)
+
+    def begin_task(self) -> Any:
+        """Freeze the earlier tasks' modules, and return the new task's for you to initialise."""
+        if self.begun:
+            self.requires_grad_(False).zero_grad()
+            self.tasks.append(copy.deepcopy(self.tasks[0]))
+        self.begun += 1
+        return self.tasks[-1].requires_grad_(True)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.begun)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.begun = int(state)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        count = max(int(state.get(f"{prefix}_extra_state", self.begun)), 1)
+        del self.tasks[count:]
+        self.tasks.extend([copy.deepcopy(self.tasks[0]) for _ in range(count - len(self.tasks))])
+        super()._load_from_state_dict(state, prefix, *others)

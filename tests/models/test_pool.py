@@ -1,7 +1,7 @@
 import torch
 from torch.testing import assert_close
 
-from avl_prompts.models.pool import PromptPool
+from avl_prompts.models.blocks import PromptPool
 
 
 def compass_pool(top_k, diversify=False):
