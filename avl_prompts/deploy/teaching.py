@@ -1,27 +1,48 @@
 """Add classes or images to a trained model. Its prompts stay, so its features do not drift."""
 
-import re
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from avl_prompts.config.plugins import StatisticsOptions
-from avl_prompts.deploy.classifier import Classifier
-from avl_prompts.deploy.lessons import Lesson, read_lesson
-from avl_prompts.deploy.loading import class_names_in, classifier_of
-from avl_prompts.deploy.prediction import map_files
-from avl_prompts.heads.cosine import ClassMeans
-from avl_prompts.heads.solved import SolvedHead, solution_of
+from avl_prompts.data.files import FileFinder, plain_name
+from avl_prompts.data.layout import _TEST, _TRAIN, find_layout
+from avl_prompts.deploy.classifier import Classifier, map_files
+from avl_prompts.deploy.loading import build_classifier
+from avl_prompts.deploy.saved import SavedModel
+from avl_prompts.heads.base import Head, as_head
+from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics, check_memory
-from avl_prompts.heads.text import TextHead
-from avl_prompts.storage.checkpoint import read_trained, write_checkpoint
 from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.ownership import LOCK
+from avl_prompts.text import printable
 
-_ROWS = 1024  # So many images' random features are in memory at once.
+_ROWS = 1024  # The random features of this many images are in memory at once.
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What `teach` has added to a model. Printing it gives a summary."""
+
+    files: dict[str, list[Path]]
+    """The image files of each class, by its name."""
+    labels: dict[str, int]
+    """The label of each class, by its name."""
+    new: list[str]
+    """The classes that the model had not learned before."""
+    notes: list[str]
+    """Remarks for the user, which the summary ends with."""
+
+    def __str__(self) -> str:
+        counts = [
+            f"{name}: {'new' if name in self.new else 'known'} class, {len(files)} image(s)"
+            for name, files in self.files.items()
+        ]
+        return "\n".join(map(printable, [*counts, *self.notes]))
 
 
 def teach(
@@ -56,50 +77,92 @@ def teach(
     with sole_writer(out):
         if any(path.name != LOCK for path in out.iterdir()):
             raise taken
-        state = read_trained(folder)
-        if not (state["classes"]["history"] or state["classes"]["batches"]):
+        saved = SavedModel(folder)
+        if not saved.has_learned:
             raise ValueError(f"The model in {folder} has learned nothing yet. Train it first.")
-        lesson = read_lesson(Path(data).expanduser(), state)
-        _add_classes(state, lesson)
-        model = _taught(classifier_of(state, method, backbone, device), state, lesson, solve_head)
-        write_checkpoint(out, state | {"weights": model.state_dict()} | solution_of(model.head))
+        lesson = read_lesson(Path(data).expanduser(), saved)
+        new = {lesson.labels[name]: name for name in lesson.new}
+        saved.add_classes(new)
+        classifier = build_classifier(saved, method, backbone, device)
+        if solve_head:
+            _check_all_classes(saved, lesson)
+            _start_solved_head(classifier, saved)
+        head = as_head(classifier.model.head)
+        if head.learns_from == "features":
+            _add_images(classifier, lesson)
+            head.solve(taught=list(new))
+        else:
+            _check_names_suffice(head, saved, lesson)
+            lesson.notes.append("Zero-shot CLIP has learned the new names, and has used no image.")
+        saved.write(out, classifier.model)
     return lesson
 
 
-def _taught(classifier: Classifier, state: dict[str, Any], lesson: Lesson, solve_head: bool) -> Any:
-    model = classifier.model
-    if solve_head:
-        _check_all_classes(state, lesson)
-        model.head = _empty_solved_head(model.head, state, classifier.seen.device)
-    if isinstance(model.head, SolvedHead | ClassMeans):
-        _add_images(classifier, lesson)
-    else:
-        _check_names_suffice(model.head, state, lesson)
-        lesson.notes.append("Zero-shot CLIP has learned the new names, and has used no image.")
-    if isinstance(model.head, SolvedHead):
-        model.head.statistics.taught[[lesson.labels[name] for name in lesson.new]] = True
-        model.head.statistics.solve()
-    return model
+def read_lesson(root: Path, saved: SavedModel) -> Lesson:
+    """Find the class folders in `root`, and give each a known label or a new one."""
+    known, seen = _labels_by_name(saved), saved.seen_labels
+    finder = FileFinder()
+    files, notes = _class_files(root, finder)
+    for name, paths in files.items():
+        if len(known.get(name, ())) > 1:
+            raise ValueError(f"The model has several classes named {name!r}")
+        if name not in known and (inner := [p for p in paths if _is_in_known(p, name, known)]):
+            raise ValueError(
+                f"{name!r} would be a new class, but it holds a folder of a known one: "
+                f"{inner[0].parent}. Pass the folder that holds the class folders themselves."
+            )
+    added = [name for name in files if name not in known]
+    labels = {name: min(known[name]) for name in files if name in known}
+    labels |= {name: label for label, name in enumerate(added, len(saved.class_names))}
+    by_case = {name.casefold(): name for name in known}
+    notes += [
+        f"{name!r} differs only in case from {by_case[name.casefold()]!r}, and is another class."
+        for name in added
+        if name.casefold() in by_case
+    ]
+    if skipped := finder.skipped:
+        notes.append(f"Skipped {len(skipped)} other file(s) or folder(s), such as {min(skipped)}.")
+    return Lesson(files, labels, [name for name in files if labels[name] not in seen], notes)
 
 
-def _add_classes(state: dict[str, Any], lesson: Lesson) -> None:
-    """The new classes join the latest task, since each experience may own a part of the model."""
-    classes, labels = state["classes"], [lesson.labels[name] for name in lesson.new]
-    count = max([state["num_classes"], *(label + 1 for label in labels)])
-    names = list(state["class_names"] or ())
-    names += [None] * (max(labels, default=-1) + 1 - len(names))
-    for name, label in zip(lesson.new, labels, strict=True):
-        names[label] = name if names[label] is None else names[label]
-        if state["found_names"]:
-            state["found_names"][label] = name
-    classes["seen"] = F.pad(classes["seen"], (0, count - state["num_classes"]))
-    classes["seen"][labels] = True
-    if history := classes["history"]:
-        history[-1] += [[label, history[-1][-1][1]] for label in labels]
-    else:  # An online stream, on which they count as met before its first minibatch.
-        classes["last_batch"] = F.pad(classes["last_batch"], (0, count - state["num_classes"]))
-        classes["last_batch"][labels] = 0
-    state |= {"num_classes": count, "class_names": names or None}
+def _labels_by_name(saved: SavedModel) -> dict[str, set[int]]:
+    """A name that the model prints takes precedence over that of a training folder."""
+    printed: dict[str, set[int]] = defaultdict(set)
+    found: dict[str, set[int]] = defaultdict(set)
+    for table, names in (
+        (printed, enumerate(saved.class_names)),
+        (found, saved.folder_names.items()),
+    ):
+        for label, name in names:
+            table[plain_name(str(name))].add(label)
+    return {**found, **printed}
+
+
+def _is_in_known(file: Path, name: str, known: dict[str, set[int]]) -> bool:
+    return (folder := plain_name(file.parent.name)) != name and folder in known
+
+
+def _class_files(root: Path, finder: FileFinder) -> tuple[dict[str, list[Path]], list[str]]:
+    """Find files as training does, but accept one class and set no image aside for testing."""
+    if not root.is_dir():
+        raise FileNotFoundError(f"{root} is not a folder")
+    folders = finder.folders(root)
+    if loose := [file for file in finder.images(root) if file.parent == root]:
+        raise ValueError(
+            f"{loose[0]} has no class. Put each image in a folder that is named after its class, "
+            f"such as {root / 'CLASS'}, or pass the folder above."
+        )
+    if not finder.images(root):
+        raise ValueError(f"{root} holds no images")
+    rest = [folder for folder in folders if folder.name.lower() not in _TEST]
+    if len(rest) == 1 and rest[0].name.lower() in _TRAIN and finder.folders(rest[0]):
+        files, notes = _class_files(rest[0], finder)
+        return files, notes + [f"Left out {other}." for other in folders if other not in rest]
+    if len(folders) == 1:
+        return {plain_name(folders[0].name): finder.images(folders[0])}, []
+    layout = find_layout(root, finder)
+    tests = [f"Left out {layout.test_root}."] if layout.test_root else []
+    return layout.train, layout.notes + tests
 
 
 def _add_images(classifier: Classifier, lesson: Lesson) -> None:
@@ -115,8 +178,8 @@ def _add_images(classifier: Classifier, lesson: Lesson) -> None:
         classifier.model.head.update(*part)
 
 
-def _check_names_suffice(head: nn.Module, state: dict[str, Any], lesson: Lesson) -> None:
-    if not isinstance(head, TextHead) or state["clock"]["train_iterations"]:
+def _check_names_suffice(head: Head, saved: SavedModel, lesson: Lesson) -> None:
+    if head.learns_from != "names" or saved.has_taken_steps:
         raise ValueError(
             "This model's head was trained by gradients and keeps nothing of its training images, "
             "so new images cannot be weighed against them. Add images of every known class to "
@@ -130,32 +193,25 @@ def _check_names_suffice(head: nn.Module, state: dict[str, Any], lesson: Lesson)
         )
 
 
-def _check_all_classes(state: dict[str, Any], lesson: Lesson) -> None:
-    names, seen = class_names_in(state), state["classes"]["seen"].nonzero()[:, 0].tolist()
-    if missing := [names[label] for label in sorted({*seen} - {*lesson.labels.values()})]:
+def _check_all_classes(saved: SavedModel, lesson: Lesson) -> None:
+    names, seen = saved.class_names, saved.seen_labels
+    if missing := [names[label] for label in sorted(seen - {*lesson.labels.values()})]:
         raise ValueError(
             "--solve-head solves a new head from these images alone, so it needs every class. "
             f"{len(missing)} have no folder, such as {missing[:5]}."
         )
 
 
-def _empty_solved_head(head: Any, state: dict[str, Any], device: torch.device) -> SolvedHead:
-    """The checkpoint becomes that of a strategy with a default `ClassStatisticsPlugin`."""
-    if isinstance(head, SolvedHead):
-        head.statistics.clear()
-        return head
+def _start_solved_head(classifier: Classifier, saved: SavedModel) -> None:
+    """Empty the model's class statistics, or give it new ones with the default options."""
+    head, device = classifier.model.head, classifier.seen.device
+    if saved.has_solved_head:
+        head.clear_statistics()
+        return
     if not hasattr(head, "in_features"):
         raise ValueError("--solve-head needs a head that has the attribute in_features")
-
-    def renamed(name: str) -> str:
-        return re.sub(r"^head\.", "head.trained.", name)
-
     options = StatisticsOptions.at_width(head.in_features, {})
     check_memory(options.size, device)
-    state["plugins"]["ClassStatisticsPlugin"] = {}
-    state["settings"]["plugins"]["ClassStatisticsPlugin"] = options.values()
-    state["frozen"] = list(map(renamed, state["frozen"]))
-    for group in state["optimizer"]:
-        group["state"] = [[renamed(name), own] for name, own in group["state"]]
-    size = head.in_features, state["num_classes"], options.size
-    return SolvedHead(head, ClassStatistics(*size, options.seed).to(device))
+    shape = head.in_features, len(saved.class_names), options.size
+    classifier.model.head = SolvedHead(head, ClassStatistics(*shape, options.seed).to(device))
+    saved.add_statistics_plugin(options)
