@@ -18,7 +18,7 @@ class Prefix(NamedTuple):
     keys: Tensor
     values: Tensor
 
-    def of(self, images: slice) -> "Prefix":
+    def for_images(self, images: slice) -> "Prefix":
         return Prefix(*(part[images] if part.ndim == 4 else part for part in self))
 
 
@@ -32,7 +32,7 @@ class LowRank(NamedTuple):
     down: Tensor
     up: Tensor
 
-    def of(self, images: slice) -> "LowRank":
+    def for_images(self, images: slice) -> "LowRank":
         return LowRank(*(part[images] if part.ndim == 3 else part for part in self))
 
 
@@ -50,9 +50,9 @@ class Edit(NamedTuple):
     low_rank: Mapping[Site, LowRank] = {}
     adapter: Callable[[Tensor], Tensor] | None = None
 
-    def of(self, images: slice) -> "Edit":
-        low_rank = {site: change.of(images) for site, change in self.low_rank.items()}
-        return Edit(self.prefix and self.prefix.of(images), low_rank, self.adapter)
+    def for_images(self, images: slice) -> "Edit":
+        low_rank = {site: change.for_images(images) for site, change in self.low_rank.items()}
+        return Edit(self.prefix and self.prefix.for_images(images), low_rank, self.adapter)
 
 
 NO_EDIT = Edit()

@@ -1,8 +1,11 @@
-"""Choose the device, and the number format of the frozen weights."""
+"""Choose the device and the precision, and find how much memory is free."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import get_args
 
+import psutil
 import torch
 
 from avl_prompts import distributed
@@ -15,6 +18,7 @@ _DTYPES: dict[Precision, torch.dtype] = {
     "fp16": torch.float16,
 }
 _WITHOUT_FLOAT64 = {"mps"}
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -44,7 +48,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 
 def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """With "auto", bf16 only where it has instructions of its own: emulation is slower."""
+    """The precision "auto" gives bf16 only on hardware that has it, as emulation is slower."""
     check_choice("precision", precision, get_args(Precision))
     return _DTYPES[("bf16" if _has_bf16(device) else "fp32") if precision == "auto" else precision]
 
@@ -54,14 +58,14 @@ def precision_of(dtype: torch.dtype) -> Precision:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without making the host wait for CUDA, which takes a tensor in pinned memory."""
+    """Move a tensor to `device`. For CUDA, pin it first so that the host does not wait."""
     if device.type == "cuda" and tensor.is_cpu:
         return (tensor if tensor.is_pinned() else tensor.pin_memory()).to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Where float64 is computed for a model on `device`."""
+    """Return the device that computes in float64 for a model on `device`."""
     return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device
 
 
@@ -69,8 +73,8 @@ def as_float64(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
-def as_current(device: torch.device) -> AbstractContextManager[object]:
-    """Within it, "cuda" without a number means `device`, as do new streams and CUDA graphs."""
+def using_device(device: torch.device) -> AbstractContextManager[object]:
+    """A context in which plain "cuda", new streams and CUDA graphs all use `device`."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -79,3 +83,27 @@ def _has_bf16(device: torch.device) -> bool:
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def spare_memory(device: torch.device) -> int:
+    """How many more bytes this process may take, under any scheduler, container or `ulimit`."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = [psutil.virtual_memory().total, *_group_limits()]
+    spare = [limit - (used.rss - getattr(used, "shared", 0)) for limit in limits]
+    for kind, field in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")):
+        if hasattr(psutil, kind) and (limit := process.rlimit(getattr(psutil, kind))[0]) >= 0:
+            spare.append(limit - getattr(used, field))
+    return max(min(spare), 0)
+
+
+def _group_limits() -> Iterator[int]:
+    """Yield the memory limits of the process's Linux control group (v1 or v2) and its parents."""
+    for line in _OWN_GROUPS.read_text("utf-8").splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        name, own = "memory.limit_in_bytes" if controller else "memory.max", Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+                yield int((_GROUPS / controller / group / name).read_bytes())

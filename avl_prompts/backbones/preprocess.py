@@ -18,11 +18,11 @@ Augment = Callable[[Tensor, tuple[int, int]], Tensor]
 
 
 class Preprocess(nn.Module):
-    """Resize and normalise uint8 pixels. A float batch is only resized.
+    """Resizes and normalises uint8 pixels. A float batch is only resized.
 
-    Floats, whether given or returned, are normalised for the backbone. If a run's dataset
-    normalises its floats otherwise, `set_float_scale` makes that their form, so that the model
-    reads the dataset's floats and a training step's alike. `normalised` gives the backbone's.
+    By default, floats that go in or come out are normalised for the backbone. If a dataset
+    normalises differently, `set_float_scale` switches both to the dataset's scale, so that the
+    model takes one kind of float. `normalised` always returns the backbone's scale.
 
     `test_crop` is the central fraction of each side that unaugmented uint8 images keep.
     """
@@ -48,7 +48,7 @@ class Preprocess(nn.Module):
         self.register_buffer("float_scale", None, persistent=False)
 
     def follow(self, options: TrainingOptions) -> None:
-        """Take the interpolation, and any mean and deviation in place of the backbone's."""
+        """Apply the options' interpolation, and their pixel mean and deviation if they are set."""
         self.interpolation = options.interpolation
         for own, values in ((self.mean, options.pixel_mean), (self.std, options.pixel_std)):
             if values is not None:
@@ -59,7 +59,7 @@ class Preprocess(nn.Module):
                 own.copy_(255 * torch.tensor(values).view(-1, 1, 1))
 
     def set_float_scale(self, scale: tuple[Sequence[float], Sequence[float]] | None) -> None:
-        """A mean and a deviation for pixels in [0, 1]. None is the backbone's."""
+        """Set the floats' mean and deviation, for pixels in [0, 1]. None means the backbone's."""
         self.float_scale = None
         if scale is not None:
             values = torch.broadcast_tensors(*map(torch.tensor, scale))
@@ -71,14 +71,14 @@ class Preprocess(nn.Module):
         if x.dtype == torch.uint8:
             return self.from_pixels(x.float(), augment)
         if self.float_scale is not None and x.shape[2:] != self.size:
-            x = self._centre(x)
+            x = self._centre_crop(x)
         return _resize(x, self.size).expand(-1, len(self.mean), -1, -1)
 
     def from_pixels(self, x: Tensor, augment: Augment | None = None) -> Tensor:
-        """From floats in [0, 255]."""
+        """Augment or crop float pixels in [0, 255], then normalise and resize them."""
         self._check(x)
         mean, std = (self.mean, self.std) if self.float_scale is None else self.float_scale
-        x = self._centre(x, self.interpolation) if augment is None else augment(x, self.size)
+        x = self._centre_crop(x, self.interpolation) if augment is None else augment(x, self.size)
         return _resize((x - mean).div_(std), self.size).expand(-1, len(self.mean), -1, -1)
 
     def normalised(self, x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Preprocess(nn.Module):
         mean, std = self.float_scale
         return (x * std + (mean - self.mean)) / self.std
 
-    def _centre(self, x: Tensor, mode: str = "bilinear") -> Tensor:
+    def _centre_crop(self, x: Tensor, mode: str = "bilinear") -> Tensor:
         if self.test_crop == 1 and mode == "bilinear":
             return x
         height, width = self.size
@@ -108,7 +108,7 @@ class Preprocess(nn.Module):
 
 
 def preprocess_for(vit: Any, test_crop: float) -> Preprocess:
-    """With a timm ViT's own size and statistics. timm keeps RGB figures for any channels."""
+    """Build a timm ViT's preprocessing. timm lists RGB statistics for any number of channels."""
     config = resolve_model_data_config(vit)
     channels = vit.patch_embed.proj.in_channels
     mean, std = (
@@ -121,7 +121,7 @@ def preprocess_for(vit: Any, test_crop: float) -> Preprocess:
 def _resize(x: Tensor, size: tuple[int, int], mode: str = "bilinear") -> Tensor:
     if x.shape[2:] == size:
         return x
-    if mode == "bicubic":  # Of pixels. Only with `antialias` does torch use Pillow's kernel.
+    if mode == "bicubic":  # Used for pixels only. torch matches Pillow only with `antialias`.
         return F.interpolate(x, size, mode=mode, antialias=True).clamp(0, 255)
     shrinks = x.shape[2] > size[0] or x.shape[3] > size[1]
     return F.interpolate(x.float(), size, mode="bilinear", antialias=shrinks)

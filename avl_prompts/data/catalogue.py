@@ -1,24 +1,36 @@
-"""The datasets that have a name. Imports no torch, so that a wrong one is refused at once."""
+"""What is known before any data is loaded: dataset names, defaults and class orders.
 
+Imports no torch, so that the command line refuses a wrong value at once.
+"""
+
+import random
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
+from typing import Literal, TypeVar
 
-NAMES = ("digits", "cifar100", "imagenet-r", "tiny-imagenet", "cub200")
-_DIGITS = (178, 182, 177, 183, 181, 182, 181, 179, 174, 180)
+from avl_prompts.checks import check_choice
+
+DATASET_NAMES = ("digits", "cifar100", "imagenet-r", "tiny-imagenet", "cub200")
+_DIGITS_SIZES = (178, 182, 177, 183, 181, 182, 181, 179, 174, 180)
 CLASS_SIZES = {
-    "digits": [(count - round(count / 5), round(count / 5)) for count in _DIGITS],
+    "digits": [(count - round(count / 5), round(count / 5)) for count in _DIGITS_SIZES],
     "cifar100": [(500, 100)] * 100,
     "tiny-imagenet": [(500, 50)] * 200,
 }
-"""By label, the numbers of training and test images."""
-PAPERS_EPOCHS = 2.56
-"""The contrastive prompt's stream: 1,000 batches of 128, from CIFAR-100's 50,000 images."""
+"""Each class's numbers of training and test images."""
+GAUSSIAN_EPOCHS = 2.56
+"""The default length of a Gaussian stream. On CIFAR-100 it gives 1,000 batches of 128."""
 CACHE_MB = 8192
 """The default limit of the cache of decoded images."""
+ClassOrder = Literal["numpy"]
+ICARL_SEED = 1993
+"""With NumPy's legacy generator, this gives the class order of iCaRL and most later papers."""
+_Item = TypeVar("_Item")
 
 
-def not_images(data: object) -> str:
-    """What to do with an object such as a Hugging Face dataset."""
+def unsupported_data_hint(data: object) -> str:
+    """Advice for a user who passed an object such as a Hugging Face dataset."""
     return (
         f"For a {type(data).__name__}, save its images in one folder for each class, or build an "
         "Avalanche benchmark from it, as docs/guides/own-images.md shows."
@@ -27,12 +39,41 @@ def not_images(data: object) -> str:
 
 def check_source(source: str | Path, test_list: str | Path | None) -> None:
     if not isinstance(source, str | PathLike):
-        raise TypeError(f"The data must be a dataset's name or a folder. {not_images(source)}")
-    if source not in NAMES and not Path(source).expanduser().is_dir():
-        raise ValueError(f"The data {str(source)!r} is not a folder, or one of {', '.join(NAMES)}")
+        raise TypeError(
+            f"The data must be a dataset's name or a folder. {unsupported_data_hint(source)}"
+        )
+    if source not in DATASET_NAMES and not Path(source).expanduser().is_dir():
+        raise ValueError(
+            f"The data {str(source)!r} is not a folder, or one of {', '.join(DATASET_NAMES)}"
+        )
     if test_list is not None and source != "imagenet-r":
         raise ValueError(
             "A test list can be given only for imagenet-r, which has no official split"
         )
     if test_list is not None and not Path(test_list).expanduser().is_file():
         raise ValueError(f"The test list {test_list} is not a file")
+
+
+def order_seed(seed: int | None, class_order: ClassOrder | None) -> int | None:
+    """Check the seed, and return the one that `shuffled` will use."""
+    check_choice("class_order", class_order, (None, "numpy"))
+    if class_order and seed is not None and not 0 <= seed < 2**32:
+        raise ValueError(f"NumPy's order needs a class_order_seed from 0 to 2**32 - 1, got {seed}")
+    return ICARL_SEED if class_order and seed is None else seed
+
+
+def shuffled(
+    items: Iterable[_Item], seed: int | None, class_order: ClassOrder | None
+) -> list[_Item]:
+    """Shuffle with NumPy's legacy generator if `class_order` is "numpy", or else with Python's.
+
+    With neither a `class_order` nor a seed, the order is kept.
+    """
+    order, seed = list(items), order_seed(seed, class_order)
+    if class_order:
+        from numpy.random import RandomState
+
+        return [order[index] for index in RandomState(seed).permutation(len(order))]
+    if seed is not None:
+        random.Random(seed).shuffle(order)
+    return order

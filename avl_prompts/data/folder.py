@@ -1,4 +1,4 @@
-"""A user's folder of class folders, or of domains that hold them."""
+"""Load a user's folder of images: split it, check every file, and summarise what was found."""
 
 import os
 from collections.abc import Sequence
@@ -10,14 +10,13 @@ from typing import Literal
 import xxhash
 
 from avl_prompts.data.cache import PixelCache
-from avl_prompts.data.decoding import Facts, read_file
-from avl_prompts.data.files import FileFinder, plain_name
+from avl_prompts.data.decoding import ImageFacts
 from avl_prompts.data.images import ImageData, Images
-from avl_prompts.data.layout import Layout, find_domains, find_layout
+from avl_prompts.data.layout import FileFinder, Layout, find_domains, find_layout, normalise_name
 
 Split = Literal["stable", "exact"]
 _DECODERS = 8  # How many images are in memory at once while they are checked.
-_CHUNK = 64
+_CHUNK = 64  # How many files a decoding thread takes at a time.
 _TEST_SHARE = 0.2
 
 
@@ -38,14 +37,16 @@ def load_folder(
     All images become squares of one size: the longest shorter side among them, up to `max_side`.
     """
     finder = FileFinder()
-    chosen = [] if isinstance(domains, bool) else [plain_name(name) for name in domains]
+    chosen = [] if isinstance(domains, bool) else [normalise_name(name) for name in domains]
     layouts = find_domains(root, finder, chosen) if domains else {"": find_layout(root, finder)}
     names = sorted({name for layout in layouts.values() for name in layout.train})
-    parts = {name: _divided(layout, names, seed, split) for name, layout in layouts.items()}
-    train, test, whole = (_joined({name: parts[name][i] for name in parts}) for i in range(3))
+    splits = [_split_layout(layout, names, seed, split) for layout in layouts.values()]
+    train, test, whole = (
+        _join_domains(list(layouts), parts) for parts in zip(*splits, strict=True)
+    )
     pool = whole if any(layout.test is None for layout in layouts.values()) else None
     test = replace(test, split_by_default=pool is not None and split is None)
-    skipped = finder.skipped.union(*(_strays(root, layout) for layout in layouts.values()))
+    skipped = finder.skipped.union(*(_stray_files(root, layout) for layout in layouts.values()))
     train, test = train.first_per_class(train_per_class), test.first_per_class(test_per_class)
     paths = [*train.items, *test.items]
     cache = PixelCache(paths, max_side, cache_mb)
@@ -56,22 +57,24 @@ def load_folder(
     cache.bit_depth = depth = _bit_depth(facts, bit_depth)
     train, test = (replace(images, read=cache, bit_depth=depth) for images in (train, test))
     domain_names = chosen or [name for name in layouts if name]
-    summary = [_counts(root, len(names), train, test)]
-    summary += [_domain_counts(name, train, test) for name in domain_names]
+    summary = [_describe_counts(root, len(names), train, test)]
+    summary += [_describe_domain(name, train, test) for name in domain_names]
     summary += [note for layout in layouts.values() for note in layout.notes]
-    summary += [_skips(skipped), *([_copies(train, test, facts)] if test else [])]
+    summary.append(_describe_skipped(skipped))
+    if test:
+        summary.append(_describe_copies(train, test, facts))
     if depth is not None:
         summary.append(f"16-bit images are read as holding {depth}-bit values.")
     return ImageData(train, test, names, "\n".join(summary), pool, domain_names)
 
 
-def _divided(
+def _split_layout(
     layout: Layout, names: list[str], seed: int, split: Split | None
 ) -> tuple[Images, Images, Images]:
-    """The training images, the test images, and all of them."""
-    images = _images(layout.train, names)
+    """Return the training images, the test images, and both together."""
+    images = Images.from_files(layout.train, names)
     if layout.test is not None:
-        test = _images(layout.test, names)
+        test = Images.from_files(layout.test, names)
         items, targets = [*images.items, *test.items], images.targets + test.targets
         return images, test, replace(images, items=items, targets=targets)
     if lone := [name for name, paths in layout.train.items() if len(paths) < 2]:
@@ -82,25 +85,19 @@ def _divided(
     return train, test, images
 
 
-def _joined(by_domain: dict[str, Images]) -> Images:
-    """A folder without domains has one part, with an empty name."""
-    items = [item for images in by_domain.values() for item in images.items]
-    targets = [label for images in by_domain.values() for label in images.targets]
-    domains = [name for name, images in by_domain.items() if name for _ in images.items]
-    return Images(items, targets, read_file, domains=domains)  # type: ignore[arg-type]
-
-
-def _images(files: dict[str, list[Path]], names: list[str]) -> Images:
-    paths = [path for name in names for path in files.get(name, ())]
-    targets = [label for label, name in enumerate(names) for _ in files.get(name, ())]
-    return Images(paths, targets, read_file)  # type: ignore[arg-type]
+def _join_domains(names: list[str], parts: Sequence[Images]) -> Images:
+    """Concatenate the domains' images. A folder without domains has one, with an empty name."""
+    items = [item for images in parts for item in images.items]
+    targets = [label for images in parts for label in images.targets]
+    domains = [name for name, part in zip(names, parts, strict=True) if name for _ in part.items]
+    return replace(parts[0], items=items, targets=targets, domains=domains)
 
 
 def _stable_split(images: Images, layout: Layout, seed: int) -> tuple[Images, Images]:
-    """Each image's side follows from its own name, unless its class would lack a side."""
+    """Split by a hash of each file's name, but give every class an image in both sets."""
 
     def draw(path: Path) -> float:
-        name = plain_name(path.relative_to(layout.root).as_posix())
+        name = normalise_name(path.relative_to(layout.root).as_posix())
         return xxhash.xxh3_64_intdigest(os.fsencode(f"{seed}/{name}")) / 2**64
 
     tested = set()
@@ -110,22 +107,22 @@ def _stable_split(images: Images, layout: Layout, seed: int) -> tuple[Images, Im
     return images.partition({i for i, path in enumerate(images.items) if path in tested})
 
 
-def _strays(root: Path, layout: Layout) -> set[Path]:
-    """The files beside the class folders, which have no class."""
+def _stray_files(root: Path, layout: Layout) -> set[Path]:
+    """Find the files that lie beside the class folders, and so have no class."""
     parents = {root, layout.root}
     if layout.test_root is not None:
         parents |= {layout.test_root, layout.test_root.parent}
     return {path for parent in parents for path in parent.iterdir() if path.is_file()}
 
 
-def _inspect(paths: list[Path], cache: PixelCache) -> dict[Path, Facts]:
+def _inspect(paths: list[Path], cache: PixelCache) -> dict[Path, ImageFacts]:
     chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
     with ThreadPoolExecutor(_DECODERS) as pool:
         found = pool.map(lambda chunk: {path: cache.inspect(path) for path in chunk}, chunks)
         return {path: facts for chunk in found for path, facts in chunk.items()}
 
 
-def _bit_depth(facts: dict[Path, Facts], given: int | None) -> int | None:
+def _bit_depth(facts: dict[Path, ImageFacts], given: int | None) -> int | None:
     depths = {path: found.bit_depth for path, found in facts.items() if found.bit_depth}
     if not depths:
         return None
@@ -135,23 +132,23 @@ def _bit_depth(facts: dict[Path, Facts], given: int | None) -> int | None:
     return given or depths[deepest]
 
 
-def _counts(root: Path, classes: int, train: Images, test: Images) -> str:
+def _describe_counts(root: Path, classes: int, train: Images, test: Images) -> str:
     tested = f" and {len(test)} test images." if test else " images. The test images are left out."
     return f"{root}: {classes} classes, {len(train)} training{tested}"
 
 
-def _domain_counts(name: str, train: Images, test: Images) -> str:
+def _describe_domain(name: str, train: Images, test: Images) -> str:
     tested = f" and {test.domains.count(name)} test" if test else ""
     return f"{name}: {train.domains.count(name)} training{tested}."
 
 
-def _skips(skipped: set[Path]) -> str:
+def _describe_skipped(skipped: set[Path]) -> str:
     visible_first = min(skipped, key=lambda path: (path.name.startswith("."), path), default=None)
     example = f", such as {visible_first}" if skipped else ""
     return f"Skipped {len(skipped)} other file(s) or folder(s){example}."
 
 
-def _copies(train: Images, test: Images, facts: dict[Path, Facts]) -> str:
+def _describe_copies(train: Images, test: Images, facts: dict[Path, ImageFacts]) -> str:
     originals = {facts[path].digest: path for path in train.items}
     copies = [path for path in test.items if facts[path].digest in originals]
     example = f", such as {copies[0]} of {originals[facts[copies[0]].digest]}" if copies else ""

@@ -1,28 +1,28 @@
 """A task-free benchmark in which classes fade in and out."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from avalanche.benchmarks import CLScenario, OnlineCLExperience, nc_benchmark
 from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
+from numpy.typing import NDArray
 
 from avl_prompts.checks import check_counts, check_positive
-from avl_prompts.data.catalogue import PAPERS_EPOCHS
-from avl_prompts.data.order import ClassOrder, shuffled
-from avl_prompts.data.schedule import GaussianSchedule
-from avl_prompts.data.streams import split_classes, task_sizes
+from avl_prompts.data.benchmarks import split_classes, task_sizes
+from avl_prompts.data.catalogue import GAUSSIAN_EPOCHS, ClassOrder, shuffled
 
 EPISODE_BATCHES = 5
-_PAPERS_BATCH_SIZE = 128
-_PAPERS_BATCHES_PER_CLASS = 10
+_BATCH_SIZE = 128
+_BATCHES_PER_CLASS = 10
 
 
 def gaussian_benchmark(
     train: Any,
     test: Any,
     *,
-    epochs: float = PAPERS_EPOCHS,
+    epochs: float = GAUSSIAN_EPOCHS,
     batch_size: int | None = None,
     sigma: float | None = None,
     test_groups: int = 1,
@@ -64,8 +64,8 @@ def gaussian_benchmark(
     dataset = whole.train_stream[0].dataset
     images, classes = epochs * len(dataset), len(order)
     if batch_size is None:
-        spread = round(images / (_PAPERS_BATCHES_PER_CLASS * classes))
-        batch_size = min(_PAPERS_BATCH_SIZE, max(spread, 1))
+        spread = round(images / (_BATCHES_PER_CLASS * classes))
+        batch_size = min(_BATCH_SIZE, max(spread, 1))
     episodes = round(images / (EPISODE_BATCHES * batch_size))
     if episodes < 1:
         raise ValueError(
@@ -74,6 +74,36 @@ def gaussian_benchmark(
         )
     schedule = GaussianSchedule(classes, episodes, sigma or max(0.05, 1.5 / classes))
     return GaussianBenchmark(dataset, test_stream, order, schedule, batch_size, seed)
+
+
+@dataclass(frozen=True)
+class GaussianSchedule:
+    """Decides which classes each episode holds.
+
+    Classes peak at evenly spaced episodes. `sigma` is a share of the stream's length.
+    """
+
+    classes: int
+    episodes: int
+    sigma: float
+
+    def log_heights(self, episode: int) -> NDArray[np.float64]:
+        """The log of each class's Gaussian. A peak falls on an episode, so no class is missed."""
+        peaks = (2 * np.arange(self.classes) + 1) * self.episodes // (2 * self.classes)
+        return -0.5 * ((episode - peaks) / (self.sigma * self.episodes)) ** 2
+
+    def draw(self, episode: int, rng: np.random.Generator) -> NDArray[np.intp]:
+        """Draw an episode's classes, at least one, each with its height as the probability."""
+        log_heights = self.log_heights(episode)
+        heights = np.exp(log_heights)
+        # Repeating empty draws could take for ever between narrow peaks. Drawing the first member
+        # by its chance of being first, and the later ones freely, has the same distribution.
+        with np.errstate(divide="ignore"):
+            log_none_before = np.cumsum(np.log1p(-np.r_[0, heights[:-1]]))
+        first = np.argmax(log_heights + log_none_before + rng.gumbel(size=self.classes))
+        joins = rng.random(self.classes) < heights
+        joins[:first], joins[first] = False, True
+        return np.flatnonzero(joins)
 
 
 class GaussianBenchmark(CLScenario):
@@ -105,7 +135,7 @@ class GaussianBenchmark(CLScenario):
         super().__init__([_Episodes("train", self), test_stream])
 
     def episode(self, index: int) -> OnlineCLExperience:
-        """Made on demand from the seed and the index, so a longer stream takes no more memory."""
+        """Make an episode from the seed and its index, so that a stream need not be stored."""
         rng = np.random.default_rng([self.seed, index])
         classes = rng.choice(self.schedule.draw(index, rng), EPISODE_BATCHES * self.batch_size)
         indices = [self._images[c][rng.integers(len(self._images[c]))] for c in classes]

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from avl_prompts.data.cache import PixelCache
+from avl_prompts.data.decoding import read_file
 
 
-def held_out(images: int) -> int:
-    """How many of a class's images are set aside where there is no test set: a fifth, or one."""
+def held_out_count(images: int) -> int:
+    """How many of a class's images to set aside for testing: a fifth, and at least one."""
     return max(1, round(images / 5))
 
 
@@ -31,11 +32,18 @@ class Images(Dataset):
     classes: Sequence[str] = ()
     """The class names, under the attribute that torchvision's datasets use."""
     bit_depth: int | None = None
-    """The real depth of its 16-bit files, if it has any."""
+    """The real depth of the 16-bit files, if there are any."""
     split_by_default: bool = False
-    """Whether the default split made it from a folder. Release 0.1.0 had another default."""
+    """Whether these are a folder's test images, drawn without an explicit `split`."""
     domains: Sequence[str] = ()
     """The name of each image's domain, if there are any. Counts per class then hold per domain."""
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, list[Path]], names: Sequence[str]) -> Self:
+        """Label each class's files by the index of its name. Set `read` before reading any."""
+        paths = [path for name in names for path in files.get(name, ())]
+        targets = [label for label, name in enumerate(names) for _ in files.get(name, ())]
+        return cls(paths, targets, read_file)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -44,14 +52,14 @@ class Images(Dataset):
         return self.read(self.items[index]), self.targets[index]
 
     def gather(self, indices: Sequence[int], threads: int = 0) -> Tensor:
-        """Those images as one tensor. So many threads decode the files that are not cached."""
+        """Read images into one tensor. `threads` threads decode the files that are not cached."""
         items = [self.items[index] for index in indices]
         if isinstance(self.read, PixelCache):
             return self.read.gather(items, threads)
         return torch.stack([self.read(item) for item in items])
 
     def count_undecoded(self, indices: Sequence[int]) -> int:
-        """How many of those images are neither in memory nor cached."""
+        """Count the images among `indices` that are neither in memory nor cached."""
         if isinstance(self.read, PixelCache):
             return self.read.count_missing([self.items[index] for index in indices])
         return 0 if self.read is torch.from_numpy else len(indices)
@@ -59,7 +67,7 @@ class Images(Dataset):
     def first_per_class(self, count: int | None) -> Self:
         if count is None:
             return self
-        return self._subset([i for i, place in enumerate(self._places()) if place < count])
+        return self._subset([i for i, position in enumerate(self._positions()) if position < count])
 
     def first_classes(self, count: int) -> Self:
         return self._subset([i for i, label in enumerate(self.targets) if label < count])
@@ -68,31 +76,35 @@ class Images(Dataset):
         return self._subset([i for i, domain in enumerate(self.domains) if domain == name])
 
     def shots(self, count: int, classes: Collection[int]) -> Self:
-        """With exactly the first `count` images of each of `classes`, and all of the others."""
+        """Keep only the first `count` images of each of `classes`. Other classes stay whole."""
         for (label, domain), size in Counter(self.groups()).items():
             if label in classes and size < count:
                 raise ValueError(
-                    f"{self.name_of(label, domain)} has {size} training image(s), too few for "
-                    f"{count} shots"
+                    f"{self.describe_class(label, domain)} has {size} training image(s), too few "
+                    f"for {count} shots"
                 )
-        places = enumerate(self._places())
-        return self._subset([i for i, n in places if n < count or self.targets[i] not in classes])
+        positions = enumerate(self._positions())
+        return self._subset(
+            [i for i, n in positions if n < count or self.targets[i] not in classes]
+        )
 
     def groups(self) -> list[tuple[int, str]]:
-        """Each image's label, and its domain or an empty name."""
+        """Return each image's label and domain. Without domains, the domain is ""."""
         return list(zip(self.targets, self.domains or [""] * len(self), strict=True))
 
-    def name_of(self, label: int, domain: str) -> str:
-        """To begin an error message."""
+    def describe_class(self, label: int, domain: str) -> str:
+        """Name a class, for the start of an error message."""
         return f"The class {self.classes[label]!r}" + (f" of {domain}" if domain else "")
 
     def split(self, seed: int) -> tuple[Self, Self]:
-        """Training and test images, with a random fifth of each class, at least one, as test."""
+        """Split into training and test images, with a random fifth of each class as the test."""
         classes = self.shuffled_groups(seed).values()
-        return self.partition({i for own in classes for i in own[: held_out(len(own))]})
+        return self.partition(
+            {i for indices in classes for i in indices[: held_out_count(len(indices))]}
+        )
 
     def shuffled_groups(self, seed: int) -> dict[tuple[int, str], list[int]]:
-        """The indices of the images of each of `groups`, in a random order."""
+        """Return the indices of the images of each label and domain, in a random order."""
         groups, indices = self.groups(), defaultdict(list)
         generator = torch.Generator().manual_seed(seed)
         for index in torch.randperm(len(self), generator=generator).tolist():
@@ -100,11 +112,12 @@ class Images(Dataset):
         return indices
 
     def partition(self, test: Collection[int]) -> tuple[Self, Self]:
+        """Split into training and test images, given the indices of the test images."""
         rest = [index for index in range(len(self)) if index not in test]
         return self._subset(rest), self._subset(sorted(test))
 
-    def _places(self) -> Iterator[int]:
-        """Each image's position within its class."""
+    def _positions(self) -> Iterator[int]:
+        """Yield each image's position within its class and domain."""
         taken: Counter[tuple[int, str]] = Counter()
         for group in self.groups():
             yield taken[group]
@@ -163,23 +176,24 @@ class ImageData:
         """
         held: set[int] = set()
         groups = self.train.shuffled_groups(seed=0)
-        for group, own in sorted(groups.items()):
-            if train_per_class and len(own) > train_per_class:
-                held.update(sorted(own)[train_per_class:])
+        for group, indices in sorted(groups.items()):
+            if train_per_class and len(indices) > train_per_class:
+                held.update(sorted(indices)[train_per_class:])
             elif train_per_class and strict:
                 raise ValueError(
-                    f"{self.train.name_of(*group)} has no training image left for validation after "
-                    f"its first {train_per_class}. Without that limit, a fifth is held out."
+                    f"{self.train.describe_class(*group)} has no training image left for "
+                    f"validation after its first {train_per_class}. Without that limit, a fifth is "
+                    "held out."
                 )
-            elif len(own) > 1:
-                held.update(own[: held_out(len(own))])
+            elif len(indices) > 1:
+                held.update(indices[: held_out_count(len(indices))])
         train, test = self.train.partition(held)
         labels, domains = set(test.targets), {"", *test.domains}
-        for label, domain in sorted(groups):  # A lone image is no harm if other domains have more.
+        for label, domain in sorted(groups):  # One image is enough if other domains have more.
             if label not in labels or domain not in domains:
                 raise ValueError(
-                    f"{train.name_of(label, domain)} needs a second training image, to have one "
-                    "for validation"
+                    f"{train.describe_class(label, domain)} needs a second training image, to have "
+                    "one for validation"
                 )
         return replace(self, train=train, test=test)
 
@@ -203,11 +217,11 @@ class ImageData:
         return replace(self, pool=None).fingerprints()[0]
 
     def fingerprints(self) -> tuple[str, str | None]:
-        """`fingerprint`, and for a folder that a seed splits, one that all seeds share."""
-        own, pooled = (xxhash.xxh3_64(json.dumps(self.class_names).encode()) for _ in range(2))
-        own.update(json.dumps(self.train.targets).encode())
+        """Return `fingerprint`, and a hash of `pool` that is the same for every split seed."""
+        divided, pooled = (xxhash.xxh3_64(json.dumps(self.class_names).encode()) for _ in range(2))
+        divided.update(json.dumps(self.train.targets).encode())
         if self.domain_names:
-            own.update(json.dumps([self.train.domains, self.test.domains]).encode())
+            divided.update(json.dumps([self.train.domains, self.test.domains]).encode())
             pooled.update(json.dumps(self.pool.domains if self.pool else None).encode())
         unread = deque(self.train.items)
         if self.pool is not None:
@@ -215,14 +229,14 @@ class ImageData:
             for item in self.pool.items:  # The training images come in the pool's order.
                 pooled.update(content := _content(item))
                 if unread and unread[0] is item:
-                    own.update(content)
+                    divided.update(content)
                     unread.popleft()
         for item in unread:
-            own.update(_content(item))
-        own.update(json.dumps(self.test.targets).encode())
+            divided.update(_content(item))
+        divided.update(json.dumps(self.test.targets).encode())
         for item in self.test.items:
-            own.update(_content(item))
-        return own.hexdigest(), None if self.pool is None else pooled.hexdigest()
+            divided.update(_content(item))
+        return divided.hexdigest(), None if self.pool is None else pooled.hexdigest()
 
 
 def _content(item: Any) -> bytes:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -10,28 +11,39 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, get_worker_info
 
 from avl_prompts import distributed
-from avl_prompts.data.gathering import Selection, as_selection
+from avl_prompts.data.wrappers import Selection, as_selection
 from avl_prompts.distributed import Shard
-from avl_prompts.snapshot import Snapshot
 
-_WORTH_WORKERS = 1024  # Images. Starting and ending processes would outweigh loading fewer.
+_WORTH_WORKERS = 1024  # For fewer images, starting worker processes costs more than it saves.
+
+
+@contextmanager
+def preserving_random_state() -> Iterator[None]:
+    """Restore the generators that transforms use on exit: Python's, NumPy's and torch's CPU one."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def as_stream_piece(dataset: Any) -> Any:
-    """A copy that tells `BatchLoader` that it is one of many, each with a loader of its own."""
+    """Copy a dataset, and mark it as one of a stream's many pieces for `BatchLoader`."""
     dataset = copy(dataset)
     dataset.is_stream_piece = True
     return dataset
 
 
 class BatchLoader(DataLoader):
-    """Yields this rank's rows of each minibatch, which `shard` then describes.
+    """Yields this rank's rows of each minibatch, and describes them in `shard`.
 
     Only a `training` loader draws from the global random state, so evaluating never alters
     training. Without `sharded`, every rank gets whole minibatches.
 
-    `num_workers` processes start only for a pass that gains from them: not for our own images
-    once few are left to decode, which as many threads then do, nor for a short piece of a stream.
+    The `num_workers` processes start only if they save time. They do not start for a short piece of
+    a stream, or for `Images` with few files left to decode, which threads then decode.
     """
 
     def __init__(
@@ -48,7 +60,7 @@ class BatchLoader(DataLoader):
         self.source = dataset
         self.shard = Shard()
         self.indices: list[int] = []
-        """In `source`, of the images that were last yielded."""
+        """The indices in `source` of the images that were last yielded."""
         self._training = training
         self._place = (distributed.rank(), distributed.world_size()) if sharded else (0, 1)
         order = RandomSampler(dataset) if shuffle else range(len(dataset))
@@ -58,7 +70,9 @@ class BatchLoader(DataLoader):
         self._is_stream_piece = getattr(dataset, "is_stream_piece", False)
         self._selection = selection = as_selection(dataset)
         super().__init__(
-            _Seeded(dataset) if selection is None else _Gathered(selection, self._workers),
+            _SeededDataset(dataset)
+            if selection is None
+            else _BatchedDataset(selection, self._workers),
             batch_sampler=self._epoch,
             collate_fn=dataset.collate_fn if selection is None else list,
             generator=torch.Generator(),
@@ -88,8 +102,8 @@ class BatchLoader(DataLoader):
         return not self._is_stream_piece or len(indices) >= _WORTH_WORKERS
 
 
-class _Gathered(Dataset):
-    """Gives collated minibatches. No transform runs, so nothing is drawn."""
+class _BatchedDataset(Dataset):
+    """Reads a whole minibatch at once. No transform runs, so no seed is needed."""
 
     def __init__(self, selection: Selection, threads: int) -> None:
         self.selection = selection
@@ -103,8 +117,8 @@ class _Gathered(Dataset):
         return self.selection.minibatch([index for _, index in keys], threads)
 
 
-class _Seeded(Dataset):
-    """A dataset's own random transforms draw from the epoch's seed and the image's index."""
+class _SeededDataset(Dataset):
+    """Seeds a dataset's random transforms from the epoch's seed and each image's index."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -113,14 +127,11 @@ class _Seeded(Dataset):
         return len(self.dataset)
 
     def __getitems__(self, keys: list[tuple[int, int]]) -> list[Any]:
-        generators = Snapshot([], torch.device("cpu"))
-        try:
+        with preserving_random_state():
             return [self._item(*key) for key in keys]
-        finally:
-            generators.restore()
 
     def _item(self, seed: int, index: int) -> Any:
         torch.default_generator.manual_seed(seed + index)
         random.seed(seed + index)
-        np.random.seed(random.getrandbits(32))  # With one seed, it would draw what torch does.
+        np.random.seed(random.getrandbits(32))  # The same seed would repeat torch's draws.
         return self.dataset[index]

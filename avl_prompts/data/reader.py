@@ -1,4 +1,4 @@
-"""Convert the images of any dataset into the one form that the backbone's preprocessing takes."""
+"""Inspect a dataset, and decide how to convert its images for the backbone's preprocessing."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,51 +8,58 @@ import torch
 from torch import Tensor
 
 from avl_prompts.backbones.preprocess import Preprocess
-from avl_prompts.data import floats
-from avl_prompts.data.decoding import Shape
-from avl_prompts.data.experiences import item_labels, with_dataset
-from avl_prompts.data.floats import FloatImages, Scale
+from avl_prompts.data.conversion import (
+    PIXELS,
+    Conversion,
+    FloatImages,
+    Scale,
+    convert_dataset,
+    scale_from_range,
+    scale_from_transforms,
+    stated_scale,
+)
+from avl_prompts.data.decoding import Shape, channels_first, shape_of
+from avl_prompts.data.experiences import item_labels, read_item, with_dataset
 from avl_prompts.data.images import Images
-from avl_prompts.data.items import Conversion, converted, read_item
-from avl_prompts.data.pixels import channels_first, shape_of
-from avl_prompts.data.wrappers import sources
-from avl_prompts.snapshot import Snapshot
+from avl_prompts.data.loader import preserving_random_state
+from avl_prompts.data.wrappers import base_datasets
 
-_SAMPLE = 16
-_LEAST_SIDE = 256  # As for a folder.
+_SAMPLE_SIZE = 16
+_MIN_SIDE = 256  # The default `max_side` of `load_images`.
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How one dataset is read. Without `conversions`, its items are right as they are."""
+    """How to read one dataset. Without `conversions`, its items are used as they are."""
 
     conversions: dict[str, Conversion] = field(default_factory=dict)
     augmented: bool = False
     """Whether the dataset's own training transforms are random."""
 
     def of(self, experience: Any) -> Any:
+        """Return a copy of the experience whose dataset is read in this way."""
         dataset = experience.dataset
         if self.conversions:
-            dataset = converted(dataset, self.conversions)
+            dataset = convert_dataset(dataset, self.conversions)
         experience = with_dataset(experience, dataset)
         experience.is_augmented = self.augmented
         return experience
 
 
 class ImageReader:
-    """Decides how datasets are read, and keeps what inference must know to read alike."""
+    """Decides how to read each dataset, and records what inference needs to read alike."""
 
     def __init__(self, preprocess: Preprocess, float_images: FloatImages) -> None:
         self.preprocess = preprocess
         self.prepared = Scale.of(preprocess.mean / 255, preprocess.std / 255)
-        self.stated = floats.stated_scale(float_images, self.prepared)
+        self.stated = stated_scale(float_images, self.prepared)
         self._stated_by_user = self.stated is not None
         self.guessed: Scale | None = None
-        """What floats that show no `Normalize` mean. The first such dataset decides."""
+        """The scale of float images that have no `Normalize`. The first such dataset decides."""
         self.model_scale: Scale | None = None
-        """What floats mean to the model itself: what they meant in the first dataset."""
+        """The scale of the floats that the model takes, which is that of the first dataset."""
         self.shapes: list[Shape] = []
-        """Of the training images, before they were augmented."""
+        """The shapes of the training images before augmentation."""
         self.bit_depth: int | None = None
         self.exactly_split: list[int] = []
         """The labels that were learned while "exact" was the only way to split a folder."""
@@ -74,21 +81,18 @@ class ImageReader:
             self._set_model_scale(scale(state["model_scale"]))
 
     def plan(self, dataset: Any, training: bool) -> Reading:
-        """From a sample of the dataset, which leaves the random generators as they are."""
+        """Decide how to read a dataset from a sample of it, without changing the random state."""
         if not len(dataset):
             return Reading()
-        found = list(sources(dataset, "train")) + list(sources(dataset, "eval"))
+        found = list(base_datasets(dataset, "train")) + list(base_datasets(dataset, "eval"))
         self._check_bit_depth({getattr(source, "bit_depth", None) for source, _ in found}, training)
         if not training and any(getattr(source, "split_by_default", 0) for source, _ in found):
             self._check_split(dataset)
         ours = all(isinstance(source, Images) and not steps for source, steps in found)
-        count = 1 if ours and len({id(source) for source, _ in found}) == 1 else _SAMPLE
+        count = 1 if ours and len({id(source) for source, _ in found}) == 1 else _SAMPLE_SIZE
         indices = np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist()
-        generators = Snapshot([], torch.device("cpu"))
-        try:
+        with preserving_random_state():
             return self._plan(dataset, indices, training, may_be_random=not ours)
-        finally:
-            generators.restore()
 
     def _plan(
         self, dataset: Any, indices: list[int], training: bool, may_be_random: bool
@@ -107,29 +111,32 @@ class ImageReader:
                 (shape,) = shapes
             conversion = conversions[group] = Conversion(shape, scale, checks_range)
             is_needed |= not isinstance(view[0], list | tuple)
-            is_needed |= not all(_is_ready(item, conversion) for item in items)
+            is_needed |= not all(_needs_no_conversion(item, conversion) for item in items)
             if group == "train" and may_be_random:
-                repeats = (indices * _SAMPLE)[:_SAMPLE]
+                repeats = (indices * _SAMPLE_SIZE)[:_SAMPLE_SIZE]
                 draws = ([conversion(read_item(view, i)[0]) for _ in range(2)] for i in repeats)
                 augmented = not all(torch.equal(*pair) for pair in draws)
         conversions.setdefault("train", conversions["eval"])
         return Reading(conversions if is_needed else {}, augmented)
 
     def _scale(self, dataset: Any, group: str, images: list[Any]) -> tuple[Scale | None, bool]:
-        """None where nothing is to be undone. Also whether the values may prove it wrong."""
+        """Return the scale of a sample's floats, and whether to check each image against it.
+
+        The scale is None if the images need no rescaling.
+        """
         sample = [x for x in images if isinstance(x, Tensor) and x.is_floating_point()]
         scale, is_sure = self.prepared, False
         if sample and self.stated is not None:
             scale = self.stated
-        elif sample and (shown := floats.normalisation_of(dataset, group, sample)) is not None:
+        elif sample and (shown := scale_from_transforms(dataset, group, sample)) is not None:
             scale, is_sure = shown, True
         elif sample:
-            scale = self.guessed = self.guessed or floats.scale_by_range(sample, self.prepared)
+            scale = self.guessed = self.guessed or scale_from_range(sample, self.prepared)
         if self.model_scale is None:
             self._set_model_scale(scale)
         is_prepared = scale.matches(self.prepared) and self.preprocess.float_scale is None
         # Pixels are augmented as such, even for a model that takes them as they are.
-        is_prepared &= scale is self.prepared or not scale.matches(floats.PIXELS)
+        is_prepared &= scale is self.prepared or not scale.matches(PIXELS)
         return None if is_prepared or not sample else scale, not is_sure
 
     def _set_model_scale(self, scale: Scale | None) -> None:
@@ -138,11 +145,11 @@ class ImageReader:
         self.preprocess.set_float_scale(scale if own else None)
 
     def _shape(self, shapes: set[Shape], training: bool) -> Shape:
-        """What unaugmented images are cut and resized to."""
+        """Choose the shape that unaugmented images are cropped and resized to."""
         if len(shapes) == 1 and (training or not self.shapes or shapes <= set(self.shapes)):
             (shape,) = shapes
         else:
-            side = max(_LEAST_SIDE, round(max(self.preprocess.size) / self.preprocess.test_crop))
+            side = max(_MIN_SIDE, round(max(self.preprocess.size) / self.preprocess.test_crop))
             shape = max(self.shapes, default=(side, side))
         if training and shape not in self.shapes:
             self.shapes.append(shape)
@@ -168,14 +175,14 @@ class ImageReader:
             self.bit_depth = depth if training else self.bit_depth
 
 
-def as_evaluated(strategy: Any, experience: Any) -> Any:
-    """The experience as `strategy.eval` would read it. Avalanche's strategies convert nothing."""
+def prepare_for_eval(strategy: Any, experience: Any) -> Any:
+    """Convert an experience as `strategy.eval` would. Avalanche's strategies convert nothing."""
     if (reader := getattr(strategy, "reader", None)) is None:
         return experience
     return reader.plan(experience.dataset, training=False).of(experience)
 
 
-def _is_ready(item: Any, conversion: Conversion) -> bool:
+def _needs_no_conversion(item: Any, conversion: Conversion) -> bool:
     image, label = item[:2]
     if not isinstance(image, Tensor) or channels_first(image) is not image or np.ndim(label):
         return False

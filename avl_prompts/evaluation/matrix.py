@@ -1,4 +1,4 @@
-"""The accuracy matrix, and its summaries."""
+"""The accuracy matrix and its summaries. Imports no torch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,9 +7,10 @@ from statistics import fmean
 
 @dataclass
 class AccuracyMatrix:
-    """`tasks[j]` was learned at checkpoint j, when task i had the accuracy `rows[j][i]`.
+    """The accuracy on each task after each stage of training.
 
-    A summary that needs a missing entry is None.
+    Stage j learned `tasks[j]`, after which task i had the accuracy `rows[j][i]`. A summary that
+    needs a missing entry is None.
     """
 
     tasks: list[int]
@@ -23,7 +24,7 @@ class AccuracyMatrix:
         return fmean(final[task] for task in set(self.tasks))
 
     def by_image(self, sizes: Mapping[int, int]) -> list[float | None]:
-        """At each checkpoint, the accuracy over all test images of the tasks learned by then."""
+        """After each stage, the accuracy over all test images of the tasks learned by then."""
         return [
             weighted(self.rows.get(j, {}), sizes, set(self.tasks[: j + 1]))
             for j in range(len(self.tasks))
@@ -49,12 +50,13 @@ def weighted(row: Mapping[int, float], sizes: Mapping[int, int], tasks: set[int]
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """None if any is."""
+    """Return the mean, or None if there are no values or any is None."""
     known = all_known(values)
     return fmean(known) if known else None
 
 
 def all_known(values: Iterable[float | None]) -> list[float]:
+    """Return the values, or an empty list if any is None."""
     values = list(values)
     known = [value for value in values if value is not None]
     return known if len(known) == len(values) else []

@@ -17,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from avl_prompts import CLIPPrompt, ZeroShotCLIP
-from avl_prompts.backbones.clip_loading import load_clip
+from avl_prompts.backbones.clip import load_clip
 
 
 def open_clips_logits(clip, images, names):

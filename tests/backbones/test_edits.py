@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from avl_prompts import Edit, Edits, FrozenViT, LowRank, LowRankChanges, Prefix, Prefixes
-from avl_prompts.backbones import stack
+from avl_prompts.backbones import blocks
 
 SITES = ["q", "k", "v", "proj", "fc1", "fc2"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -67,7 +67,7 @@ def test_each_image_may_have_its_own_change_also_in_parts(monkeypatch):
         features(merged(vit, {2: Edit(low_rank={"v": LowRank(own, up)})}), image[None])
         for image, own in zip(x, down, strict=True)
     ]
-    monkeypatch.setattr(stack, "_NUMBERS_PER_THREAD", 2 * 5 * 32)
+    monkeypatch.setattr(blocks, "_NUMBERS_PER_THREAD", 2 * 5 * 32)
     together = frozen(frozen.embed(x), {2: Edit(low_rank={"v": LowRank(down, up)})})
     assert_close(together, torch.cat(alone), **CLOSE)
 

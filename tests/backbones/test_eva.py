@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from avl_prompts import L2P, Edit, FrozenViT, LowRankChanges, Prefix, load_model
-from avl_prompts.backbones import stack
-from avl_prompts.backbones.identity import identify
+from avl_prompts.backbones import blocks
+from avl_prompts.backbones.frozen import identify
 from avl_prompts.backbones.loading import load_vit
 from avl_prompts.models.tuned import TunedViT
 
@@ -145,7 +145,7 @@ def test_kept_patches_keep_their_rotation(name, images_per_part, monkeypatch):
     frozen = FrozenViT(eva)
     frozen.hold(X, keep_patches=0.5)
     kept, query = frozen.embed_and_query(X)
-    monkeypatch.setattr(stack, "_NUMBERS_PER_THREAD", images_per_part * (kept.shape[1] + 2) * 32)
+    monkeypatch.setattr(blocks, "_NUMBERS_PER_THREAD", images_per_part * (kept.shape[1] + 2) * 32)
     patches = kept_patches(eva, X, kept)
     assert patches.shape == (3, 4)
     outputs = torch.cat([timm_pass(eva, X[[i]], prompts[[i]], patches[i]) for i in range(3)])
@@ -179,8 +179,8 @@ def test_a_tuned_model_keeps_patches_with_their_rotation(name):
 
 def test_the_stack_compiles_as_one_graph(monkeypatch):
     eva, prompts = tiny_eva(DINOV3, depth=1), torch.randn(3, 2, 32)
-    compiled = torch.compile(stack.run_stack, backend="eager", dynamic=False, fullgraph=True)
-    monkeypatch.setattr(stack, "_compiled", lambda _: compiled)
+    compiled = torch.compile(blocks.run_stack, backend="eager", dynamic=False, fullgraph=True)
+    monkeypatch.setattr(blocks, "_compiled", lambda _: compiled)
     frozen = FrozenViT(eva)
     frozen.compiled_sizes.add(3)
     expected = eva.forward_head(timm_pass(eva, X, prompts)[:, 2:])

@@ -11,8 +11,8 @@ from timm.models.vision_transformer import ParallelScalingBlock, ResPostBlock
 from torch import nn
 from torch.testing import assert_close
 
-from avl_prompts.backbones import stack
-from avl_prompts.backbones.block import run_block
+from avl_prompts.backbones import blocks
+from avl_prompts.backbones.blocks import run_block
 from avl_prompts.backbones.edits import Edit, Prefix
 from avl_prompts.backbones.vit import FrozenViT
 
@@ -134,7 +134,7 @@ def test_a_batch_in_parts_has_the_whole_batchs_features_and_gradients(monkeypatc
     frozen.vit.norm.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     for images in (5, 2):
-        monkeypatch.setattr(stack, "_NUMBERS_PER_THREAD", images * (tokens.shape[1] + 2) * 32)
+        monkeypatch.setattr(blocks, "_NUMBERS_PER_THREAD", images * (tokens.shape[1] + 2) * 32)
         features = frozen(tokens, {0: Edit(Prefix(*shared)), 2: Edit(Prefix(*own))}, leaves[0])
         outcomes.append([features, *torch.autograd.grad(features[:, 0].sum(), leaves)])
     assert sizes == [5, 2, 2, 1]

@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 
 from avl_prompts import domain_benchmark, load_images, split_benchmark
-from avl_prompts.data.catalogue import CLASS_SIZES
-from avl_prompts.data.gathering import as_selection
-from avl_prompts.data.order import shuffled
+from avl_prompts.data.catalogue import CLASS_SIZES, shuffled
+from avl_prompts.data.wrappers import as_selection
 
 
 def write(root, names):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from avl_prompts import SinglePrompt, gaussian_benchmark
-from avl_prompts.data.schedule import GaussianSchedule
+from avl_prompts.data.gaussian import GaussianSchedule
 
 
 def numbered(labels):

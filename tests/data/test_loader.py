@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from avl_prompts import gaussian_benchmark, load_images, split_benchmark
 from avl_prompts.data.experiences import with_attributes
-from avl_prompts.data.gathering import as_selection
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.data.reader import Reading
+from avl_prompts.data.wrappers import as_selection
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from avl_prompts.data.scratch import ScratchRows
+from avl_prompts.data.cache import ScratchRows
 
 VALUES = np.arange(60, dtype=np.uint8).reshape(10, 2, 3)
 

@@ -108,7 +108,6 @@ def test_degenerate_batches_have_finite_losses_and_gradients(name, batch):
     assert prediction.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("module", [losses.contrastive, losses.distillation])
-def test_the_docstrings_examples(module):
-    failed, attempted = doctest.testmod(module)
-    assert (failed, attempted >= 3) == (0, True)
+def test_the_docstrings_examples():
+    failed, attempted = doctest.testmod(losses)
+    assert (failed, attempted >= 6) == (0, True)

@@ -1,9 +1,11 @@
-"""One timm transformer block, a `Block` or an `EvaBlock`, run with an edit.
+"""Run a timm ViT's blocks, each a `Block` or an `EvaBlock`, with edits.
 
-`rope` has the rotary sines and cosines of every token, as (batch, tokens, heads, 2 * head_dim).
+`rope` holds every token's rotary sines and cosines, as (batch, tokens, heads, 2 * head_dim). The
+functions that run all blocks take it with a leading dimension for the layers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,29 +14,79 @@ from timm.layers import Mlp, apply_rot_embed_cat
 from timm.models.vision_transformer import Block
 from torch import Tensor
 
-from avl_prompts.backbones.edits import Edit, Site
+from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
+from avl_prompts.backbones.tokens import of_images, of_layer
+
+ALL = slice(None)
+# A strategy has up to six kinds of pass, and a process may run many strategies in turn.
+_MAX_GRAPHS = 128
+_NUMBERS_PER_THREAD = 350_000  # About two images' tokens in ViT-B/16.
+
+
+def run_stack(
+    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None
+) -> Tensor:
+    """Run all blocks, and return the normalised `rows`. The last block computes no other rows."""
+    last = len(vit.blocks) - 1
+    for layer, block in enumerate(vit.blocks):
+        own_rows = rows if layer == last else ALL
+        x = run_block(block, x, edits.get(layer, NO_EDIT), own_rows, of_layer(rope, layer))
+    return vit.norm(x)
+
+
+def run_in_parts(
+    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None
+) -> Tensor:
+    """Like `run_stack`, but for a few images at a time on a CPU.
+
+    Large tensors go back to the system when they are freed, and cost page faults in every step.
+    """
+    size = max(_NUMBERS_PER_THREAD * torch.get_num_threads() // x.shape[1:].numel(), 1)
+    if x.device.type != "cpu" or len(x) <= size:
+        return run_stack(vit, x, edits, rows, rope)
+    outputs = []
+    for number, part in enumerate(x.split(size)):
+        images = slice(number * size, (number + 1) * size)
+        own = {layer: edit.for_images(images) for layer, edit in edits.items()}
+        outputs.append(run_stack(vit, part, own, rows, of_images(rope, images)))
+    return torch.cat(outputs)
+
+
+def run_compiled(
+    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None
+) -> Tensor:
+    """Like `run_stack`, but compiled for static shapes, and on CUDA as a CUDA graph."""
+    with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+        # A CUDA graph's next replay overwrites its output.
+        return _compiled(x.is_cuda)(vit, x, edits, rows, rope).clone()
+
+
+@cache
+def _compiled(cuda: bool) -> Callable[..., Tensor]:
+    mode = "reduce-overhead" if cuda else None
+    return torch.compile(run_stack, dynamic=False, fullgraph=True, mode=mode)
 
 
 def run_block(block: Any, x: Tensor, edit: Edit, rows: slice, rope: Tensor | None = None) -> Tensor:
-    """The block's output for the tokens in `rows`, which attend to the prefix and all of `x`."""
+    """Run one block for the tokens in `rows`, which attend to the prefix and to all of `x`."""
     x, _ = _after_attention(block, x, edit, rows, rope)
     normed = block.norm2(x)
     mlp = block.mlp
     if "fc1" in edit.low_rank or "fc2" in edit.low_rank:
-        hidden = _hidden(mlp, normed, edit)
-        output = x + _scaled(block, 2, _changed(mlp.fc2(hidden), hidden, edit, "fc2"))
+        hidden = _mlp_hidden(mlp, normed, edit)
+        output = x + _layer_scale(block, 2, _add_low_rank(mlp.fc2(hidden), hidden, edit, "fc2"))
     else:
-        output = x + _scaled(block, 2, mlp(normed))
+        output = x + _layer_scale(block, 2, mlp(normed))
     return output if edit.adapter is None else output + edit.adapter(x.float()).to(x.dtype)
 
 
 def block_activations(
     block: Any, x: Tensor, edit: Edit, rows: slice, rope: Tensor | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """What each part of the edit meets, by its name.
+    """Yield the name of each part of the edit, and the activations that it is multiplied with.
 
-    A prefix's "keys" meet the queries, after any rotation, and its "values" their attention weights
-    on the prefix. A low-rank change meets the input of its site, and the "adapter" its own input.
+    A prefix's "keys" get the queries, after any rotation, and its "values" get the attention
+    weights on the prefix. A low-rank change gets the input of its site, and the "adapter" its own.
     """
     normed, attn = block.norm1(x), block.attn
     if edit.prefix is not None:
@@ -47,17 +99,17 @@ def block_activations(
         x, inputs["proj"] = _after_attention(block, x, edit, rows, rope)
         inputs["fc1"] = block.norm2(x)
     if "fc2" in edit.low_rank:
-        inputs["fc2"] = _hidden(block.mlp, inputs["fc1"], edit)
+        inputs["fc2"] = _mlp_hidden(block.mlp, inputs["fc1"], edit)
     yield from ((site, inputs[site]) for site in edit.low_rank)
     if edit.adapter is not None:
         yield "adapter", x
 
 
 def site_shape(block: Any, site: Site) -> tuple[int, int]:
-    """The numbers of inputs and of outputs of a linear map."""
+    """Return the numbers of inputs and outputs of one of a block's linear maps."""
     attn = block.attn
     if site not in ("q", "k", "v"):
-        linear = attn.proj if site == "proj" else getattr(_plain(block.mlp), site)
+        linear = attn.proj if site == "proj" else getattr(_plain_mlp(block.mlp), site)
     elif attn.qkv is None:
         linear = getattr(attn, f"{site}_proj")
     else:
@@ -66,44 +118,46 @@ def site_shape(block: Any, site: Site) -> tuple[int, int]:
 
 
 def fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a CPU in bf16, torch's fused kernel is several times slower than two plain products."""
+    """Whether to use torch's fused attention, which is several times slower in bf16 on a CPU."""
     return device.type != "cpu" or dtype != torch.bfloat16
 
 
 def _after_attention(
     block: Any, x: Tensor, edit: Edit, rows: slice, rope: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The tokens, and the input of attention's output projection."""
+    """Return the tokens after attention, and the input of attention's output projection."""
     attn = block.attn
     normed = block.norm1(x)
     mixed = _attend(*_attention_inputs(block, normed, edit, rows, rope))
     mixed = attn.norm(mixed.transpose(1, 2).flatten(2))
     if (gate := getattr(attn, "gate", None)) is not None:
         mixed = mixed * gate(normed[:, rows]).sigmoid()
-    return x[:, rows] + _scaled(block, 1, _changed(attn.proj(mixed), mixed, edit, "proj")), mixed
+    return x[:, rows] + _layer_scale(
+        block, 1, _add_low_rank(attn.proj(mixed), mixed, edit, "proj")
+    ), mixed
 
 
 def _attention_inputs(
     block: Any, normed: Tensor, edit: Edit, rows: slice, rope: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries of `rows`, and all keys and values, each (batch, heads, tokens, head_dim)."""
+    """Return the queries of `rows` and all keys and values, as (batch, heads, tokens, head_dim)."""
     attn = block.attn
     q, k, v = _projections(attn, normed, rows)
-    q = attn.q_norm(_changed(q, normed[:, rows], edit, "q"))
-    k, v = attn.k_norm(_changed(k, normed, edit, "k")), _changed(v, normed, edit, "v")
+    q = attn.q_norm(_add_low_rank(q, normed[:, rows], edit, "q"))
+    k, v = attn.k_norm(_add_low_rank(k, normed, edit, "k")), _add_low_rank(v, normed, edit, "v")
     if rope is not None:
         half = getattr(attn, "rotate_half", False)
         q = apply_rot_embed_cat(q, rope[:, rows], half=half).type_as(v)
         k = apply_rot_embed_cat(k, rope, half=half).type_as(v)
     if (groups := getattr(attn, "num_kv_groups", 1)) > 1:
         k, v = k.repeat_interleave(groups, dim=2), v.repeat_interleave(groups, dim=2)
-    if edit.prefix is not None:  # It has no position, so its keys are not rotated.
+    if edit.prefix is not None:  # A prefix has no position, so its keys are not rotated.
         k, v = _prepend(edit.prefix.keys, k), _prepend(edit.prefix.values, v)
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
 def _projections(attn: Any, normed: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries of `rows`, and all keys and values, each (batch, tokens, heads, head_dim)."""
+    """Return the queries of `rows` and all keys and values, as (batch, tokens, heads, head_dim)."""
     if attn.qkv is None:
         q = attn.q_proj(normed[:, rows]).unflatten(-1, (attn.num_heads, -1))
         heads = -1, q.shape[-1]  # Keys and values may have fewer.
@@ -118,26 +172,26 @@ def _projections(attn: Any, normed: Tensor, rows: slice) -> tuple[Tensor, Tensor
     return q[:, rows], k, v
 
 
-def _scaled(block: Any, branch: int, x: Tensor) -> Tensor:
-    """With the layer scale of attention, which is branch 1, or of the MLP."""
+def _layer_scale(block: Any, branch: int, x: Tensor) -> Tensor:
+    """Apply the layer scale of attention (branch 1) or of the MLP (branch 2)."""
     if isinstance(block, Block):
         return block.ls1(x) if branch == 1 else block.ls2(x)
     gamma = block.gamma_1 if branch == 1 else block.gamma_2
     return x if gamma is None else gamma * x
 
 
-def _hidden(mlp: Any, normed: Tensor, edit: Edit) -> Tensor:
-    return mlp.norm(mlp.act(_changed(_plain(mlp).fc1(normed), normed, edit, "fc1")))
+def _mlp_hidden(mlp: Any, normed: Tensor, edit: Edit) -> Tensor:
+    return mlp.norm(mlp.act(_add_low_rank(_plain_mlp(mlp).fc1(normed), normed, edit, "fc1")))
 
 
-def _plain(mlp: Any) -> Any:
+def _plain_mlp(mlp: Any) -> Any:
     if type(mlp) is not Mlp:
         raise ValueError(f"Low-rank changes to fc1 and fc2 need an Mlp, not {type(mlp).__name__}")
     return mlp
 
 
-def _changed(output: Tensor, x: Tensor, edit: Edit, site: Site) -> Tensor:
-    """A linear map's `output` for `x`, with the edit's change to that map."""
+def _add_low_rank(output: Tensor, x: Tensor, edit: Edit, site: Site) -> Tensor:
+    """Add the edit's change at `site` to the `output` that the linear map gave for `x`."""
     if site not in edit.low_rank:
         return output
     down, up = edit.low_rank[site]
@@ -151,6 +205,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _prepend(prefix: Tensor, tokens: Tensor) -> Tensor:
-    """Join along tokens, in the (batch, tokens, heads, head_dim) order of fused attention."""
+    """Put a prefix before the tokens, which are (batch, tokens, heads, head_dim)."""
     prefix = prefix.to(tokens.dtype).transpose(-3, -2).expand(tokens.shape[0], -1, -1, -1)
     return torch.cat([prefix, tokens], dim=1)

@@ -6,9 +6,8 @@ from typing import Any
 from avalanche.benchmarks import dataset_benchmark, nc_benchmark
 
 from avl_prompts.checks import check_counts
-from avl_prompts.data.catalogue import not_images
+from avl_prompts.data.catalogue import ClassOrder, shuffled, unsupported_data_hint
 from avl_prompts.data.images import ImageData
-from avl_prompts.data.order import ClassOrder, shuffled
 
 
 def split_benchmark(
@@ -42,7 +41,7 @@ def split_benchmark(
     Returns:
         A benchmark with a `train_stream` and a `test_stream`.
     """
-    _check(data, shots)
+    _check_arguments(data, shots)
     order = shuffled(sorted(set(data.train.targets)), class_order_seed, class_order)
     sizes, train = task_sizes(len(order), tasks, first_task_classes), data.train
     if shots is not None:
@@ -72,7 +71,7 @@ def domain_benchmark(
     Returns:
         A benchmark with a `train_stream`, a `test_stream`, and `domain_names` in their order.
     """
-    _check(data, shots)
+    _check_arguments(data, shots)
     if not data.domain_names:
         raise ValueError("These images have no domains. Use load_images(folder, domains=True).")
     names = shuffled(data.domain_names, class_order_seed, class_order)
@@ -86,9 +85,9 @@ def domain_benchmark(
     return benchmark
 
 
-def _check(data: Any, shots: int | None) -> None:
+def _check_arguments(data: Any, shots: int | None) -> None:
     if not isinstance(data, ImageData):
-        raise TypeError(f"The data must come from load_images. {not_images(data)}")
+        raise TypeError(f"The data must come from load_images. {unsupported_data_hint(data)}")
     check_counts(shots=shots)
 
 

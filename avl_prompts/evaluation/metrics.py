@@ -1,13 +1,15 @@
-"""The usual accuracies and the forgetting of continual learning, as an Avalanche metric."""
+"""The library's Avalanche metrics: accuracy and forgetting, and per-epoch training figures."""
 
 from typing import Any
 
 import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
+from avalanche.evaluation.metric_utils import get_metric_name
 from avalanche.training import JointTraining
 from torch import Tensor
 
+from avl_prompts.backbones.hardware import float64_device
 from avl_prompts.data.experiences import is_online, origin_task, stream_length
 from avl_prompts.evaluation.matrix import AccuracyMatrix, mean
 from avl_prompts.view import StrategyView
@@ -45,7 +47,7 @@ class PaperMetrics(PluginMetric):
     def reset(self) -> None:
         self.matrices: dict[str, AccuracyMatrix] = {}
         self._tasks: list[int] = []
-        self._classes: dict[int, list[int]] = {}  # Of each task, where the benchmark lists them.
+        self._classes: dict[int, list[int]] = {}  # Each task's, if the benchmark lists them.
         self._stream_length: int | None = None
         self._task_free = False
         # Each evaluation stream's (correct, count) by experience, since the last training step.
@@ -86,7 +88,9 @@ class PaperMetrics(PluginMetric):
 
     def before_training_exp(self, strategy: StrategyView) -> None:
         task = origin_task(strategy.experience)
-        if strategy.clock.train_exp_counter == 0 or (task is not None and self._is_foreign(task)):
+        if strategy.clock.train_exp_counter == 0 or (
+            task is not None and self._is_from_other_benchmark(task)
+        ):
             self.reset()  # For a new strategy, or a new benchmark, the tasks count from here.
         if task is None:
             self._task_free = True
@@ -98,7 +102,7 @@ class PaperMetrics(PluginMetric):
             self._stream_length = stream_length(task)
 
     def after_training_iteration(self, strategy: StrategyView) -> None:
-        # An evaluation part-way through an experience is no checkpoint once training goes on.
+        # Training has gone on, so any evaluation earlier in this experience is out of date.
         for matrix in self.matrices.values():
             matrix.rows.pop(len(self._tasks) - 1, None)
         self._counts, self._evaluated = {}, set()
@@ -125,8 +129,8 @@ class PaperMetrics(PluginMetric):
         experience = strategy.experience
         stream, length = experience.origin_stream.name, stream_length(experience)
         correct, count, single = int(self._correct), int(self._count), self._seen is not None
-        # A piece of a test stream is no task, and nor is another benchmark's experience.
-        if not count or is_online(experience) or self._is_foreign(experience):
+        # Neither a piece of a test stream nor another benchmark's experience is a task.
+        if not count or is_online(experience) or self._is_from_other_benchmark(experience):
             return
         matches = single or len({self._stream_length, length} - {None}) < 2
         if not (matches or self._task_free):
@@ -167,7 +171,7 @@ class PaperMetrics(PluginMetric):
         }
 
     def _is_single_test_set(self, experience: Any) -> bool:
-        """Whether it tests all of its benchmark's tasks, and their classes are known."""
+        """Whether the experience tests all of its benchmark's tasks, whose classes are known."""
         stream = experience.origin_stream
         tasks = getattr(getattr(stream, "benchmark", None), "n_experiences", 1)
         return (
@@ -177,11 +181,47 @@ class PaperMetrics(PluginMetric):
             and not self._task_free
         )
 
-    def _is_foreign(self, experience: Any) -> bool:
-        """Whether a task with its index was learned, and shares no class with it."""
+    def _is_from_other_benchmark(self, experience: Any) -> bool:
+        """Whether the learned task with the experience's index shares no class with it."""
         known, own = self._classes.get(experience.current_experience), _classes_of(experience)
         return bool(known and own and set(known).isdisjoint(own))
 
 
 def _classes_of(experience: Any) -> list[int]:
     return sorted(map(int, getattr(experience, "classes_in_this_experience", None) or ()))
+
+
+class EpochMetrics(PluginMetric):
+    """Avalanche's `Loss_Epoch` and `Top1_Acc_Epoch`, summed on the device so that no step waits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        self._sums: Tensor | None = None
+        self._count = 0
+
+    def result(self) -> dict[str, float]:
+        if self._sums is None:
+            return {}
+        loss, accuracy = (self._sums / self._count).tolist()
+        return {"Loss_Epoch": loss, "Top1_Acc_Epoch": accuracy}
+
+    def before_training_epoch(self, strategy: StrategyView) -> None:
+        self.reset()
+
+    def after_update(self, strategy: StrategyView) -> None:
+        labels = strategy.mb_y
+        correct = (strategy.mb_output.argmax(dim=1) == labels).sum()
+        sums = torch.stack([strategy.loss.detach().sum() * len(labels), correct])
+        sums = sums.double() if float64_device(sums.device) == sums.device else sums
+        self._sums = sums if self._sums is None else self._sums + sums
+        self._count += len(labels)
+
+    def after_training_epoch(self, strategy: StrategyView) -> list[MetricValue]:
+        step = strategy.clock.train_iterations
+        return [
+            MetricValue(self, get_metric_name(name, strategy), value, step)
+            for name, value in self.result().items()
+        ]

@@ -1,11 +1,13 @@
-"""Random crops and flips for a whole batch, drawn and applied on its device."""
+"""Image transforms: the default augmentation, and preprocessing for plain timm models."""
 
 import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from timm.data import resolve_model_data_config
+from torch import Tensor, nn
 
+from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.checks import check_fractions
 
 _ATTEMPTS = 10
@@ -34,19 +36,19 @@ class CropAndFlip:
         flipped = torch.rand(len(x), 1, 1, device=x.device) < 0.5 if self.flip else None
         starts, lengths = self.boxes(x)
         if (x.shape[2], size[0]) == (x.shape[3], size[1]):  # Then both axes share each operation.
-            columns, rows = _resampling(starts, lengths, x.shape[2], size[0])
+            columns, rows = _resampling_matrices(starts, lengths, x.shape[2], size[0])
         else:
-            columns, rows = map(_resampling, starts, lengths, x.shape[:1:-1], size[::-1])
+            columns, rows = map(_resampling_matrices, starts, lengths, x.shape[:1:-1], size[::-1])
         if flipped is not None:
             columns = torch.where(flipped, columns.flip(-1), columns)
         return rows[:, None] @ (x.flatten(1, 2) @ columns.mT).unflatten(1, x.shape[1:3])
 
     def boxes(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each crop's left and top, and its width and height, both as (2, images)."""
+        """Draw each crop's left and top, and its width and height, both as (2, images)."""
         count, _, height, width = x.shape
         whole = x.new_full((2, count, 1), height)
         whole[0].fill_(width)
-        if self.min_area == 1:  # With nothing drawn, any number of processes shuffle alike.
+        if self.min_area == 1:  # Draw nothing, so that any number of processes shuffle alike.
             return x.new_zeros(2, count), whole[..., 0]
         area = x.new_empty(count, _ATTEMPTS).uniform_(self.min_area, 1) * (height * width)
         ratio = x.new_empty(count, _ATTEMPTS).uniform_(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
@@ -56,11 +58,11 @@ class CropAndFlip:
         return (torch.rand_like(lengths) * (whole - lengths))[..., 0], lengths[..., 0]
 
 
-def _resampling(start: Tensor, length: Tensor, pixels: int, size: int) -> Tensor:
-    """For each span along one axis, the (size, pixels) matrix that stretches it to `size`.
+def _resampling_matrices(start: Tensor, length: Tensor, pixels: int, size: int) -> Tensor:
+    """For each span along one axis, build the (size, pixels) matrix that stretches it to `size`.
 
-    Each output is the mean of enough evenly spaced linear samples to skip no pixel. That is what
-    torchvision's `roi_align` gives, which is unusably slow in CUDA's deterministic mode.
+    Each output is the mean of enough evenly spaced linear samples to skip no pixel. torchvision's
+    `roi_align` gives the same, but is unusably slow in CUDA's deterministic mode.
     """
     step = (length / size)[..., None, None]
     samples, most = step.ceil(), math.ceil(pixels / size)
@@ -75,3 +77,24 @@ def _resampling(start: Tensor, length: Tensor, pixels: int, size: int) -> Tensor
     weights.scatter_add_(-1, left, shares - right_share)
     weights[..., 1:].scatter_add_(-1, left, right_share)
     return weights[..., :pixels]
+
+
+class TimmTransform:
+    """Resizes and normalises one uint8 image as a timm model's weights expect.
+
+    Pass it as the `transform` of `split_benchmark` to train one of Avalanche's own strategies. This
+    library's strategies do not need it.
+
+    Args:
+        model: The timm model.
+        image_size: The side to resize to. By default it is the size that the model was built for.
+    """
+
+    def __init__(self, model: nn.Module, image_size: int | None = None) -> None:
+        config = resolve_model_data_config(model)
+        size = getattr(getattr(model, "patch_embed", None), "img_size", None)
+        height, width = (image_size,) * 2 if image_size else size or config["input_size"][1:]
+        self.preprocess = Preprocess((height, width), config["mean"], config["std"])
+
+    def __call__(self, image: Tensor) -> Tensor:
+        return self.preprocess(image[None])[0]
