@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from avl_prompts.data.catalogue import NAMES, check_source
+from avl_prompts.data.catalogue import DATASET_NAMES, check_source
 from avl_prompts.experiments import runner
 from avl_prompts.experiments.comparison import Plan
 from avl_prompts.experiments.config import RunConfig
@@ -146,7 +146,7 @@ def _show_winners(winners: Sequence[Winner], console: Console) -> None:
 def _flags(data: Any, device: Any = None, **options: Any) -> dict[str, Any]:
     if not isinstance(data, str | PathLike | None):
         check_source(data, None)
-    if isinstance(data, PathLike) and fspath(data) in NAMES:  # `Path` drops a leading "./".
+    if isinstance(data, PathLike) and fspath(data) in DATASET_NAMES:  # `Path` drops a leading "./".
         data = f"./{fspath(data)}"
     return read_keywords(
         options | {"data": data, "device": None if device is None else str(device)}

@@ -12,7 +12,7 @@ from torch import Tensor
 from avl_prompts.backbones.hardware import to_device
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.data.loader import BatchLoader
-from avl_prompts.data.reader import as_evaluated
+from avl_prompts.data.reader import prepare_for_eval
 from avl_prompts.distributed import Shard
 from avl_prompts.models.probing import evaluating
 from avl_prompts.models.versions import Version
@@ -78,7 +78,7 @@ class ImageSet:
     @classmethod
     def of_test(cls, strategy: StrategyView, experience: CLExperience) -> Self:
         """The images of a test experience, in the order in which `strategy.eval` reads them."""
-        dataset = as_evaluated(strategy, experience).dataset
+        dataset = prepare_for_eval(strategy, experience).dataset
         return cls(strategy, dataset, range(len(dataset)))
 
     def __len__(self) -> int:

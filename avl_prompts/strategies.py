@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from avl_prompts.data.names import check_names_follow
+from avl_prompts.data.experiences import check_names_follow
 from avl_prompts.methods import clip, coda, dualprompt, inflora, l2p, ranpac, simplecil, single
 from avl_prompts.methods.clip.model import CLIPModel
 from avl_prompts.methods.coda.model import CODAModel

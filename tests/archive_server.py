@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import CIFAR100
 
-from avl_prompts.data.papers import ARCHIVES
+from avl_prompts.data.datasets import ARCHIVES
 
 
 def cifar_files():

@@ -10,7 +10,7 @@ from archive_server import serve as serve
 from helpers import tiny_clip, tiny_clip_config, tiny_vit
 from hypothesis import settings
 
-from avl_prompts.data.papers import ARCHIVES
+from avl_prompts.data.datasets import ARCHIVES
 
 pytest_plugins = ["simulated_cuda.plugin"]
 

@@ -11,7 +11,7 @@ from avl_prompts import (
     load_images,
     split_benchmark,
 )
-from avl_prompts.data.augment import CropAndFlip
+from avl_prompts.data.transforms import CropAndFlip
 
 pytestmark = pytest.mark.pretrained
 

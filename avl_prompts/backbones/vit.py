@@ -9,17 +9,27 @@ import torch
 from timm.layers import QuickGELU
 from torch import Tensor, nn
 
-from avl_prompts.backbones.block import block_activations, run_block, site_shape
+from avl_prompts.backbones.blocks import (
+    ALL,
+    block_activations,
+    run_block,
+    run_compiled,
+    run_in_parts,
+    run_stack,
+    site_shape,
+)
 from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
 from avl_prompts.backbones.frozen import Frozen, probe_image
-from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.loading import load_vit, use_activation, warn_if_slow
 from avl_prompts.backbones.memo import BatchMemo
-from avl_prompts.backbones.patch_dropout import draw_rows, take_rows
 from avl_prompts.backbones.preprocess import preprocess_for
-from avl_prompts.backbones.rotary import Rotary, of_layer, take_with_places
-from avl_prompts.backbones.size_notice import warn_if_slow
-from avl_prompts.backbones.stack import ALL, run_compiled, run_in_parts, run_stack
-from avl_prompts.backbones.weights import use_activation
+from avl_prompts.backbones.tokens import (
+    Rotary,
+    draw_rows,
+    of_layer,
+    take_rows,
+    take_rows_with_positions,
+)
 from avl_prompts.checks import check_choice
 from avl_prompts.config.training import DEFAULT_BACKBONE
 
@@ -117,7 +127,7 @@ class FrozenViT(Frozen):
         if images is not None and keep_patches < 1:
             tokens = self._all_tokens(images)
             rows = draw_rows(tokens, self.vit.num_prefix_tokens, keep_patches)
-            kept = (take_rows if self.rotary is None else take_with_places)(tokens, rows)
+            kept = (take_rows if self.rotary is None else take_rows_with_positions)(tokens, rows)
             self._memo.get("kept", images, lambda _: kept)
 
     @contextmanager

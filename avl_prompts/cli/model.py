@@ -47,7 +47,7 @@ class Predict(_OnTask):
         check_counts(top_k=self.top_k)
 
     def execute(self) -> None:
-        from avl_prompts.data.files import FileFinder
+        from avl_prompts.data.layout import FileFinder
         from avl_prompts.deploy import classifier, loading
 
         finder = FileFinder()

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts.checks import check_counts
-from avl_prompts.data.decoding import Shape, read_file
-from avl_prompts.data.files import FileFinder
-from avl_prompts.data.pixels import as_uint8, channels_first, shape_of
+from avl_prompts.data.decoding import Shape, as_uint8, channels_first, read_file, shape_of
+from avl_prompts.data.layout import FileFinder
 from avl_prompts.heads.base import Calibration, as_head
 from avl_prompts.models.prompt_model import PromptModel
 

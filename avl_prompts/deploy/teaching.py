@@ -9,8 +9,13 @@ import torch
 from torch import nn
 
 from avl_prompts.config.plugins import StatisticsOptions
-from avl_prompts.data.files import FileFinder, plain_name
-from avl_prompts.data.layout import _TEST, _TRAIN, find_layout
+from avl_prompts.data.layout import (
+    TEST_FOLDERS,
+    TRAIN_FOLDERS,
+    FileFinder,
+    find_layout,
+    normalise_name,
+)
 from avl_prompts.deploy.classifier import Classifier, map_files
 from avl_prompts.deploy.loading import build_classifier
 from avl_prompts.deploy.saved import SavedModel
@@ -134,12 +139,12 @@ def _labels_by_name(saved: SavedModel) -> dict[str, set[int]]:
         (found, saved.folder_names.items()),
     ):
         for label, name in names:
-            table[plain_name(str(name))].add(label)
+            table[normalise_name(str(name))].add(label)
     return {**found, **printed}
 
 
 def _is_in_known(file: Path, name: str, known: dict[str, set[int]]) -> bool:
-    return (folder := plain_name(file.parent.name)) != name and folder in known
+    return (folder := normalise_name(file.parent.name)) != name and folder in known
 
 
 def _class_files(root: Path, finder: FileFinder) -> tuple[dict[str, list[Path]], list[str]]:
@@ -154,12 +159,12 @@ def _class_files(root: Path, finder: FileFinder) -> tuple[dict[str, list[Path]],
         )
     if not finder.images(root):
         raise ValueError(f"{root} holds no images")
-    rest = [folder for folder in folders if folder.name.lower() not in _TEST]
-    if len(rest) == 1 and rest[0].name.lower() in _TRAIN and finder.folders(rest[0]):
+    rest = [folder for folder in folders if folder.name.lower() not in TEST_FOLDERS]
+    if len(rest) == 1 and rest[0].name.lower() in TRAIN_FOLDERS and finder.folders(rest[0]):
         files, notes = _class_files(rest[0], finder)
         return files, notes + [f"Left out {other}." for other in folders if other not in rest]
     if len(folders) == 1:
-        return {plain_name(folders[0].name): finder.images(folders[0])}, []
+        return {normalise_name(folders[0].name): finder.images(folders[0])}, []
     layout = find_layout(root, finder)
     tests = [f"Left out {layout.test_root}."] if layout.test_root else []
     return layout.train, layout.notes + tests

@@ -16,8 +16,7 @@ from avl_prompts.config.options import Options, Spec, as_typed, nearest, option
 from avl_prompts.config.registry import METHODS
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.config.values import checked
-from avl_prompts.data.catalogue import CACHE_MB
-from avl_prompts.data.order import ClassOrder, order_seed
+from avl_prompts.data.catalogue import CACHE_MB, ClassOrder, order_seed
 from avl_prompts.experiments.presets import Preset, preset_flags
 from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from avl_prompts.backbones.clip_loading import load_clip
+from avl_prompts.backbones.clip import load_clip
+from avl_prompts.backbones.frozen import source_fingerprint
 from avl_prompts.backbones.hardware import precision_of
-from avl_prompts.backbones.identity import source_fingerprint
 from avl_prompts.backbones.loading import check_patches, load_vit
 from avl_prompts.config.method import PLUGINS, imported
+from avl_prompts.data.datasets import load_images
 from avl_prompts.data.images import ImageData
-from avl_prompts.data.sources import load_images
 from avl_prompts.evaluation.evaluator import make_evaluator
 from avl_prompts.experiments.config import GENERAL, RunConfig
 from avl_prompts.experiments.scenarios import Phase

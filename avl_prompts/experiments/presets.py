@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from avl_prompts.config.method import Method
-from avl_prompts.data.catalogue import NAMES
+from avl_prompts.data.catalogue import DATASET_NAMES
 from avl_prompts.experiments.scenarios import SCENARIOS
 
 Preset = Literal["paper", "paper-dino", "paper-sam", "small"]
@@ -41,7 +41,9 @@ def preset_flags(method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults for a run with the flags `given`, each overriding those before it."""
     own, preset = method.options.PRESETS, given.get("preset")
     scenario = SCENARIOS[given.get("scenario", "class")]
-    dataset = given["data"] if given.get("data") in NAMES else ""  # A folder's name means nothing.
+    dataset = (
+        given["data"] if given.get("data") in DATASET_NAMES else ""
+    )  # A folder's name means nothing.
     flags = {"backbone": method.options.BACKBONE, **own.get("always", {})}
     flags |= {**_DATASETS.get(dataset, {}), **own.get(dataset, {}), **scenario.defaults}
     if preset == "small":

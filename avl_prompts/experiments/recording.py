@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from avl_prompts import distributed
-from avl_prompts.evaluation.accuracy import PaperMetrics
 from avl_prompts.evaluation.drift import collect_features, feature_drift
+from avl_prompts.evaluation.metrics import PaperMetrics
 from avl_prompts.experiments.display import Board, ProgressLogger
 from avl_prompts.experiments.launch import Prepared
 from avl_prompts.experiments.results import Results

@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from avl_prompts import distributed
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
-from avl_prompts.data.order import USUAL_SEED
+from avl_prompts.data.catalogue import ICARL_SEED
 from avl_prompts.distributed import on_main
 from avl_prompts.experiments.config import RunConfig
 from avl_prompts.experiments.display import Board, ProgressLogger
@@ -100,9 +100,9 @@ def run_all(
 
 
 def _prepare(config: RunConfig, earlier: OutputFolder | None, console: Console) -> Prepared:
-    if config.run.class_order_seed == USUAL_SEED and not config.run.class_order:
+    if config.run.class_order_seed == ICARL_SEED and not config.run.class_order:
         console.print(
-            f"For iCaRL's class order with the seed {USUAL_SEED}, add --class-order numpy"
+            f"For iCaRL's class order with the seed {ICARL_SEED}, add --class-order numpy"
         )
     console.print("Loading the images and the backbone")
     prepared = (earlier and _as_begun(config, earlier)) or prepare(config)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from avl_prompts.config.baselines import BiCOptions, ICaRLOptions
 from avl_prompts.config.options import as_typed
-from avl_prompts.data.catalogue import NAMES, PAPERS_EPOCHS
+from avl_prompts.data.catalogue import DATASET_NAMES, GAUSSIAN_EPOCHS
 
 if TYPE_CHECKING:
     from avl_prompts.data.images import ImageData
@@ -70,7 +70,7 @@ class ClassIncremental:
 
     def whole_tasks(self, config: "RunConfig", data: "ImageData") -> Any:
         """The benchmark of tasks, which joint training takes in every scenario."""
-        from avl_prompts.data.streams import split_benchmark
+        from avl_prompts.data.benchmarks import split_benchmark
 
         assert config.run.tasks is not None
         return split_benchmark(
@@ -135,7 +135,7 @@ class DomainIncremental(ClassIncremental):
 
     def check(self, config: "RunConfig") -> None:
         super().check(config)
-        if config.run.data in NAMES:
+        if config.run.data in DATASET_NAMES:
             raise ValueError(
                 f"--scenario domain needs a folder of DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/, and "
                 f"{config.run.data} has no domains"
@@ -155,7 +155,7 @@ class DomainIncremental(ClassIncremental):
         return count
 
     def whole_tasks(self, config: "RunConfig", data: "ImageData") -> Any:
-        from avl_prompts.data.streams import domain_benchmark
+        from avl_prompts.data.benchmarks import domain_benchmark
 
         return domain_benchmark(data, shots=config.run.shots, **_order(config))
 
@@ -178,7 +178,7 @@ class TaskFree(ClassIncremental):
     has_tasks = has_boundaries = False
     refused = ("domains", "first_task_classes", "shots")
     defaults: ClassVar[Mapping[str, Any]] = {
-        "epochs": PAPERS_EPOCHS,
+        "epochs": GAUSSIAN_EPOCHS,
         "contrast.weight": 1.0,  # As in the contrastive prompt's paper.
         "contrast.previous_weight": 1.0,
     }

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avl_prompts.backbones.hardware import as_float64, float64_device
-from avl_prompts.backbones.memory import spare_memory
+from avl_prompts.backbones.hardware import as_float64, float64_device, spare_memory
 
 # The ridge penalties are multiples of the Gram matrix's mean eigenvalue. Smaller ones are unsafe,
 # because images that recur, as on a task-free stream, pass for independent ones and favour them.

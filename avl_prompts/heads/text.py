@@ -11,7 +11,7 @@ import torch
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
-from avl_prompts.backbones.clip_towers import TextTower
+from avl_prompts.backbones.clip import TextTower
 from avl_prompts.checks import check_counts
 from avl_prompts.heads.base import Head
 

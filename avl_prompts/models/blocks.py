@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avl_prompts.backbones.block import site_shape
+from avl_prompts.backbones.blocks import site_shape
 from avl_prompts.backbones.edits import Edit, Edits, LowRank, Prefix, Site
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.checks import check_choice, check_counts

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts.backbones.edits import Edit
-from avl_prompts.backbones.frozen import Frozen
-from avl_prompts.backbones.identity import identify
+from avl_prompts.backbones.frozen import Frozen, identify
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.heads.base import as_head

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avl_prompts.backbones.block import fuses_attention
-from avl_prompts.backbones.loading import load_vit
-from avl_prompts.backbones.patch_dropout import dropping_patches
+from avl_prompts.backbones.blocks import fuses_attention
+from avl_prompts.backbones.loading import load_vit, warn_if_slow
 from avl_prompts.backbones.preprocess import preprocess_for
-from avl_prompts.backbones.size_notice import warn_if_slow
+from avl_prompts.backbones.tokens import dropping_patches
 from avl_prompts.models.feature_model import FeatureModel, linear_head
 
 

@@ -31,6 +31,7 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
         _split_metrics(state["metrics"]["metrics"])
     if version < 3:
         _move_schedule(state["settings"])
+        _complete_statistics(state)
         if "DriftLimit" in state["plugins"]:
             counts = state["weights"].get("head.statistics.counts")
             state["plugins"]["DriftLimit"] = {"images": 0 if counts is None else int(counts.sum())}
@@ -138,6 +139,20 @@ def _move_schedule(settings: dict[str, Any]) -> None:
         settings["options"]["schedule"] = (
             "epochs" if by_epoch else "cosine" if cosine else "constant"
         )
+
+
+def _complete_statistics(state: dict[str, Any]) -> None:
+    """Format 1 marked no taught classes, and held no statistics before the first experience.
+
+    An entry without rows leaves the model's own empty statistics as they are.
+    """
+    weights, no_flags = state["weights"], state["classes"]["seen"].new_zeros
+    state.setdefault("leverage", None)
+    if any(name.startswith("head.trained.") for name in weights):
+        for name in ("projection", "to_reference", "gram", "sums", "counts"):
+            weights.setdefault(f"head.statistics.{name}", no_flags(0))
+        classes = len(weights["head.statistics.counts"])
+        weights.setdefault("head.statistics.taught", no_flags(classes))
 
 
 def _name_plugins(state: dict[str, Any]) -> None:

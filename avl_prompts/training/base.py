@@ -12,8 +12,8 @@ from avl_prompts.adapters.support import adapt_parts
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.config.training import TrainingOptions
-from avl_prompts.data.augment import CropAndFlip
 from avl_prompts.data.reader import ImageReader
+from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
 from avl_prompts.optimizers import adam
 from avl_prompts.plugins.base import StatefulPlugin

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attributes
-from avl_prompts.backbones.hardware import as_current
+from avl_prompts.backbones.hardware import using_device
 from avl_prompts.config.training import TrainingOptions
-from avl_prompts.data.catalogue import not_images
+from avl_prompts.data.catalogue import unsupported_data_hint
 from avl_prompts.data.experiences import is_online, with_attributes
 from avl_prompts.data.reader import ImageReader
-from avl_prompts.evaluation.evaluator import new_metrics
+from avl_prompts.evaluation.evaluator import collect_metrics
 from avl_prompts.models.feature_model import FeatureModel
 from avl_prompts.models.learning import learning
 from avl_prompts.plugins.preview import as_if_ended
@@ -55,7 +55,7 @@ class CheckedCalls(Minibatches):
         """
         check_keywords(kwargs, self.plugins)
         adapt_parts(self)
-        with as_current(self.device), new_metrics(self.evaluator) as metrics:
+        with using_device(self.device), collect_metrics(self.evaluator) as metrics:
             try:
                 with self._guarding(), learning(self.network.identity):
                     self._train(experiences, eval_streams, **kwargs)
@@ -83,10 +83,10 @@ class CheckedCalls(Minibatches):
         experiences = list(for_evaluation(self, experiences))
         self.classes.check_evaluation(experiences)
         with (
-            as_current(self.device),
+            using_device(self.device),
             as_if_ended(self, kwargs.get("num_workers", 0)),
             learning(None),
-            new_metrics(self.evaluator) as metrics,
+            collect_metrics(self.evaluator) as metrics,
         ):
             super().eval(experiences, **kwargs)
         return metrics
@@ -142,5 +142,7 @@ class CheckedCalls(Minibatches):
 def _as_iterable(experiences: Any) -> Iterator[Any]:
     for experience in experiences if isinstance(experiences, Iterable) else [experiences]:
         if not hasattr(experience, "origin_stream"):
-            raise TypeError(f"This takes a benchmark's experiences. {not_images(experiences)}")
+            raise TypeError(
+                f"This takes a benchmark's experiences. {unsupported_data_hint(experiences)}"
+            )
         yield experience

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from avl_prompts.backbones.frozen import check_same_backbone
 from avl_prompts.backbones.hardware import precision_of
-from avl_prompts.backbones.identity import check_same_backbone
 from avl_prompts.config.options import Options
-from avl_prompts.data.augment import CropAndFlip
+from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.storage.differences import differences
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from avl_prompts.data.experiences import is_online, origin_task
-from avl_prompts.data.names import label_names
-from avl_prompts.data.reader import as_evaluated
+from avl_prompts.data.experiences import is_online, label_names, origin_task
+from avl_prompts.data.reader import prepare_for_eval
 
 if TYPE_CHECKING:
     from avl_prompts.training.calls import CheckedCalls
@@ -30,4 +29,4 @@ def for_training(strategy: "CheckedCalls", experiences: Iterable[Any]) -> Iterat
 def for_evaluation(strategy: "CheckedCalls", experiences: Iterable[Any]) -> Iterator[Any]:
     for experience in experiences:
         strategy.names.check(label_names(experience))
-        yield as_evaluated(strategy, experience)
+        yield prepare_for_eval(strategy, experience)

@@ -14,8 +14,8 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor
 
 from avl_prompts import distributed
-from avl_prompts.backbones.identity import identify
-from avl_prompts.evaluation.history import load_metric_state, metric_state
+from avl_prompts.backbones.frozen import identify
+from avl_prompts.evaluation.evaluator import load_metric_state, metric_state
 from avl_prompts.heads.solved import solution_of
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.optimizers import OptimizerState, unnamed

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from avl_prompts import domain_benchmark, load_images, split_benchmark
-from avl_prompts.data.gathering import as_selection
-from avl_prompts.data.order import shuffled
+from avl_prompts.data.catalogue import shuffled
+from avl_prompts.data.wrappers import as_selection
 from avl_prompts.storage.earlier_results import CLASS_SIZES
 
 

@@ -9,8 +9,8 @@ import torch
 from helpers import tiny_clip
 from PIL import Image
 
-from avl_prompts.data import papers, sources
-from avl_prompts.data.download import Archive
+from avl_prompts.data import datasets
+from avl_prompts.data.datasets import Archive
 from avl_prompts.data.images import ImageData, Images
 from avl_prompts.heads.statistics import ClassStatistics
 from avl_prompts.training.base import Strategy
@@ -23,15 +23,15 @@ def install(monkeypatch):
     monkeypatch.setattr(timm, "create_model", partial(_timm_model, timm.create_model))
     monkeypatch.setattr(open_clip, "create_model_from_pretrained", _clip_model)
     monkeypatch.setattr(Archive, "fetch", lambda archive, root: root)
-    monkeypatch.setattr(papers, "cifar100", _cifar100)
+    monkeypatch.setattr(datasets, "cifar100", _cifar100)
     monkeypatch.setattr(Strategy, "train_epochs", Strategy.train_epochs.getter(lambda self: 1))
     use_few_digits(monkeypatch)
     use_small_solved_heads(monkeypatch)
 
 
 def use_few_digits(monkeypatch, train_per_class=12):
-    digits = sources._digits().first_per_class(train_per_class, 3)
-    monkeypatch.setattr(sources, "_digits", lambda: digits)
+    digits = datasets._digits().first_per_class(train_per_class, 3)
+    monkeypatch.setattr(datasets, "_digits", lambda: digits)
 
 
 def use_small_solved_heads(monkeypatch):

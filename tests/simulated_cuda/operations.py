@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from avl_prompts.backbones.block import run_block
+from avl_prompts.backbones.blocks import run_block
 from simulated_cuda.callers import frames, source_line
 
 _WITHOUT_KERNEL = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}

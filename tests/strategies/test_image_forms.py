@@ -37,7 +37,7 @@ from avl_prompts import (
     load_model,
     split_benchmark,
 )
-from avl_prompts.deploy.prediction import predict
+from avl_prompts.deploy.classifier import predict
 from avl_prompts.evaluation.drift import collect_features
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -30,7 +30,7 @@ from avl_prompts import (
     baselines,
     load_model,
 )
-from avl_prompts.backbones.patch_dropout import drop_patches
+from avl_prompts.backbones.tokens import drop_patches
 from avl_prompts.plugins.base import StatefulPlugin
 
 

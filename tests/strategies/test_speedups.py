@@ -8,7 +8,7 @@ from helpers import ACCURACY, METHODS, Hooks, both_plugins, colour_benchmark, ma
 from torch.testing import assert_close
 
 from avl_prompts import L2P, DualPrompt
-from avl_prompts.backbones import stack
+from avl_prompts.backbones import blocks
 from avl_prompts.training.queries import QueryCache
 
 
@@ -102,8 +102,8 @@ def test_every_pass_is_one_graph_that_is_compiled_once(method, monkeypatch):
     graphs = []
     compile = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", compile)
-    compiled = stack._compiled.__wrapped__(cuda=False)
-    monkeypatch.setattr(stack, "_compiled", lambda cuda: compiled)
+    compiled = blocks._compiled.__wrapped__(cuda=False)
+    monkeypatch.setattr(blocks, "_compiled", lambda cuda: compiled)
     torch.compiler.reset()
     assert_close(learned(method, compile=True), learned(method), rtol=0, atol=0)
     count = len(graphs)
