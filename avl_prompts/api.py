@@ -60,9 +60,8 @@ def run(
     Returns:
         The contents of the run's `results.json`.
     """
-    return show_run(
-        plan_run([method] if method else [], _flags(data, out=out, config=config, **options))
-    )
+    flags = _flags(data, out=out, config=config, **options)
+    return show_run(plan_run([method] if method else [], flags))
 
 
 def compare(
@@ -98,9 +97,8 @@ def compare(
     """
     entries = [methods] if isinstance(methods, str | type) else methods
     options |= {"seeds": seeds, "class_order_seeds": class_order_seeds, "grid": grid}
-    return show_comparison(
-        plan_comparison(entries, _flags(data, out=out, config=config, **options))
-    )
+    flags = _flags(data, out=out, config=config, **options)
+    return show_comparison(plan_comparison(entries, flags))
 
 
 def show_run(config: RunConfig) -> Results:

@@ -16,11 +16,12 @@ from rich.console import Console
 from tyro.conf import Positional
 
 from avl_prompts.cli import parse
+from avl_prompts.evaluation.matrix import mean
 from avl_prompts.experiments.config import RunConfig
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.runner import run_all
 from avl_prompts.reports.published import Published, published
-from avl_prompts.reports.rows import deviation, mean
+from avl_prompts.reports.rows import deviation
 from avl_prompts.reports.tables import with_deviation
 
 Table = Literal[

@@ -12,9 +12,8 @@ from typing import Any
 import tyro
 
 from avl_prompts import __version__
+from avl_prompts.cli.commands import COMMANDS
 from avl_prompts.cli.help import TRAINING_COMMANDS, help_of, without_none_defaults
-from avl_prompts.cli.model import COMMANDS
-from avl_prompts.cli.report import Report
 from avl_prompts.experiments.comparison import Plan
 from avl_prompts.experiments.config import RunConfig
 from avl_prompts.experiments.plan import plan_comparison, plan_run
@@ -56,7 +55,7 @@ def parse(words: Sequence[str]) -> Any:
         raise SystemExit(0)
     if name in _TRAINING:
         return _TRAINING[name](*read_words(words[1:]))
-    commands: dict[str, Any] = {**TRAINING_COMMANDS, "report": Report, **COMMANDS}
+    commands: dict[str, Any] = TRAINING_COMMANDS | COMMANDS
     if wants_help and name in commands:
         commands[name] = without_none_defaults(commands[name])
     return tyro.extras.subcommand_cli_from_dict(

@@ -68,7 +68,7 @@ _Defaults = Mapping[Method, Mapping[str, Any]]
 
 
 def help_of(name: str, words: Sequence[str]) -> str:
-    """For the command `name`. argparse only lays it out."""
+    """The help text of the command `name`. argparse only lays it out."""
     named, flags = read_words([word for word in words if word not in ("-h", "--help")])
     defaults = {entry.method: _defaults(entry, flags) for entry in map(read_entry, named)}
     methods = "METHOD..." if name == "compare" else "METHOD"
@@ -182,11 +182,7 @@ def _metavar(kind: Any) -> str:
         return "|".join(map(str, get_args(kind)))
     if is_list(kind):
         return f"{_metavar(get_args(kind)[0])}..."
-    return (
-        "True|False"
-        if kind is bool
-        else getattr(kind, "__name__", "Any").replace("Any", "str").upper()
-    )
+    return {bool: "True|False", Any: "STR"}.get(kind) or getattr(kind, "__name__", "str").upper()
 
 
 def _description(method: Method | None, flag: str) -> str:
@@ -194,10 +190,8 @@ def _description(method: Method | None, flag: str) -> str:
         if flag in own.flags():
             return _descriptions(own)[flag]
     if method is None or flag in GENERAL:  # Only the first sentence holds outside Python too.
-        return (
-            _descriptions(PromptOptions)[PromptOptions.flags()[flag]].split(". ")[0].rstrip(".")
-            + "."
-        )
+        text = _descriptions(PromptOptions)[PromptOptions.flags()[flag]]
+        return text.split(". ")[0].rstrip(".") + "."
     group = flag.split(".")[0]
     options: Any = PLUGINS[group][0] if group in PLUGINS else method.options
     name = options.flags().get(flag)

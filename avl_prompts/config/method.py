@@ -27,9 +27,9 @@ class Method:
     strategy: Any
     model: Any = None
     plugins: tuple[str, ...] = ()
-    """Those that the name adds to the strategy."""
+    """The plugins that the name adds to the strategy."""
     sha256: str | None = None
-    """Of a user's code when its class was first met, since later edits are not what runs."""
+    """The digest of a user's code as it was imported. Later edits do not run."""
 
     @property
     def is_ours(self) -> bool:
@@ -61,16 +61,16 @@ class Method:
         return [name for name in PLUGINS if flags.get(f"{name}.enabled", name in wanted)]
 
     def defaults(self) -> dict[str, Any]:
-        """By flag, as `results.json` would hold them."""
+        """The defaults by flag, as `results.json` would hold them."""
         values = {flag: spec.default for flag, spec in self.specs().items()}
         return values | self.options().by_flag()
 
     def absent(self) -> dict[str, Any]:
-        """By flag, what a record that lacks it meant, where that is not its default."""
+        """The value to assume for each flag that a record lacks, where that is not its default."""
         return {k: spec.absent for k, spec in self.specs().items() if spec.absent is not ...}
 
     def specs(self) -> dict[str, Spec]:
-        """By flag: its own options, and those of the plugins that it can take."""
+        """The specs of its own options and of the plugins that it can take, by flag."""
         useless = PLUGINS if self.is_baseline else self.options.USELESS_PLUGINS
         groups = [self.options, *(PLUGINS[name][0] for name in PLUGINS if name not in useless)]
         specs = {flag: g.specs()[name] for g in groups for flag, name in g.flags().items()}

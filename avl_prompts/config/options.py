@@ -139,7 +139,7 @@ class Options:
         return {flag: values[name] for flag, name in self.flags().items() if name in values}
 
     def _set(self, **values: Any) -> None:
-        """For `__post_init__`, to settle an option that follows from others."""
+        """Set an option that follows from others, in `__post_init__`."""
         vars(self).update(values)
 
 
@@ -159,7 +159,7 @@ def nearest(name: str, known: Sequence[str]) -> str:
 
 
 def _check_literal(name: str, value: Any, kind: Any) -> None:
-    """For `Literal[...]` and `Literal[...] | None`."""
+    """Check a value whose type is `Literal[...]` or `Literal[...] | None`."""
     parts = get_args(kind) if get_origin(kind) is Union else (kind,)
     if all(get_origin(part) is Literal or part is NoneType for part in parts):
         choices = [c for part in parts for c in get_args(part) or [None]]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts.config import baselines
-from avl_prompts.config.method import Method, file_of
+from avl_prompts.config.method import Method, file_of, imported
 from avl_prompts.config.options import nearest
 from avl_prompts.config.training import TrainingOptions
 
@@ -24,11 +24,7 @@ def _baseline(name: str, options: Any, strategy: str) -> Method:
 
 
 _METHODS = (
-    *(
-        m
-        for name in _FOLDERS
-        for m in importlib.import_module(f"avl_prompts.methods.{name}").METHODS
-    ),
+    *(method for name in _FOLDERS for method in imported(f"avl_prompts.methods.{name}:METHODS")),
     _baseline("naive", baselines.BaselineOptions, "Naive"),
     _baseline("ewc", baselines.EWCOptions, "EWC"),
     _baseline("lwf", baselines.LwFOptions, "LwF"),
@@ -55,7 +51,7 @@ def names_a_method(word: str) -> bool:
 
 
 def find_method(method: str | type | Method) -> Method:
-    """From a registered name, `FILE.py:CLASS`, `MODULE:CLASS` or a strategy's class."""
+    """Find a method by its name, as `FILE.py:CLASS` or `MODULE:CLASS`, or by its class."""
     if isinstance(method, Method):
         return method
     if not isinstance(method, str):
@@ -77,7 +73,7 @@ def find_method(method: str | type | Method) -> Method:
 
 
 def method_of_model(model: str, package: str) -> Method | None:
-    """For a checkpoint, which can only choose among the methods that are installed."""
+    """Find a checkpoint's method. It can only be one that is installed."""
     if package == "avl_prompts":
         return next((m for m in _METHODS if str(m.model).endswith(f":{model}")), None)
     for entry in entry_points(group=ENTRY_POINTS):
@@ -109,7 +105,7 @@ def _of_class(strategy: Any) -> Method:
 
 @cache
 def _digest_of(strategy: type) -> str | None:
-    """Of its file, and of those in its package or its folder from which that imports code."""
+    """Hash the strategy's file, and the files that it imports from its package or its folder."""
     if (first := file_of(strategy)) is None:
         return None
     files, package = {inspect.getmodule(strategy): first}, strategy.__module__.partition(".")[0]
@@ -138,7 +134,7 @@ def _import_module(name: str) -> Any:
 
 
 def _import_file(path: Path) -> Any:
-    """Under a name of its own, so that a file such as clip.py hides no package."""
+    """Import it under a unique name, so that a file such as clip.py hides no package."""
     path = path.expanduser().resolve()
     if not path.is_file():
         raise ValueError(f"The method's file {path} does not exist")

@@ -109,7 +109,7 @@ class TrainingOptions(Options):
 
     @classmethod
     def flags(cls) -> dict[str, str]:
-        """Without those that could have no effect."""
+        """The field that each flag sets, without the flags that could have no effect."""
         of_steps = {"lr", "epochs", "batch_size", "keep_patches", "min_crop_area", "flip"}
         idle = set() if cls.TAKES_STEPS else of_steps
         if cls.TRAINS_FIRST_TASK_ONLY or not cls.TAKES_STEPS:

@@ -1,6 +1,7 @@
-"""Check or parse an option's value by its type, and spell it as on a command line."""
+"""Check, parse, spell and compare the values of options."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 from os import PathLike
@@ -113,3 +114,26 @@ def _described(kind: Any) -> str:
     if is_list(kind):
         return f"a list in which each is {_described(get_args(kind)[0])}"
     return _NAMES.get(kind, str(kind))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The settings in their JSON form, with nested groups under dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        elif value is not None:
+            flat[f"{prefix}{name}"] = json.loads(json.dumps(value, default=str))
+    return flat
+
+
+def differences(
+    saved: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()
+) -> str:
+    """Empty if they agree. Ignoring a group's name ignores all of it."""
+    old, new = flatten(saved), flatten(now)
+    return "; ".join(
+        f"{name} was {old.get(name)!r} and is now {new.get(name)!r}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name) and not {name, name.partition(".")[0]} & {*ignored}
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from avl_prompts.data.decoding import EXTENSIONS
-from avl_prompts.storage.ownership import holds_our_output
+from avl_prompts.storage.files import holds_our_output
 
 # What file managers, network drives and archivers leave among a user's folders.
 _CLUTTER = {

@@ -22,8 +22,7 @@ from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import Head, as_head
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics, check_memory
-from avl_prompts.storage.files import sole_writer
-from avl_prompts.storage.ownership import LOCK
+from avl_prompts.storage.files import LOCK, sole_writer
 from avl_prompts.text import printable
 
 _ROWS = 1024  # The random features of this many images are in memory at once.

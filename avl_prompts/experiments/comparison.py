@@ -144,7 +144,7 @@ def _own_flags(candidate: Candidate) -> dict[str, Any]:
 
 
 def _of_entry(entry: Entry, shared: dict[str, Any], grid: dict[str, Any]) -> Iterator[Candidate]:
-    """Its own value or grid for an option takes the place of a shared one."""
+    """A method's own value or grid for an option takes the place of a shared one."""
     method, (fixed, own_grid) = entry.method, _split_grid(entry.flags)
     refuse_out_and_seed(method, fixed.keys() | (shared.keys() & {"seed"}))
     for reason in filter(None, (why_refused(method, flag) for flag in own_grid)):

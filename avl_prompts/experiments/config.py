@@ -117,9 +117,9 @@ GENERAL: dict[str, Spec] = RunOptions.specs() | {
 }
 """The flags that have no group: the run's own, and those that the methods share."""
 SWITCHES = [flag for flag, spec in GENERAL.items() if spec.default is False]
-"""These are typed without a value, as --final-only and --no-final-only."""
+"""The flags that are typed without a value, as --final-only and --no-final-only."""
 OF_ONE_COMMAND = ("out", "resume", "overwrite")
-"""These are never taken from a stored file."""
+"""The flags that are never taken from a stored file."""
 
 
 def flags_that_shape(what: str) -> list[str]:
@@ -143,7 +143,7 @@ class RunConfig:
     given: Mapping[str, Any] = field(compare=False)
     """The flags that the user has set."""
     flags: Mapping[str, Any] = field(compare=False, repr=False)
-    """Those, and the flags from presets."""
+    """The user's flags together with the presets'."""
     former_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults that have changed since the stored run that this one resumes or repeats."""
     repeats_orders: bool = False
@@ -152,7 +152,7 @@ class RunConfig:
     repeats: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The record of the stored run that it repeats."""
     label: str = field(default="", compare=False)
-    """What sets it apart from the other runs of a comparison."""
+    """Its name among the runs of a comparison."""
 
     @property
     def scenario(self) -> ClassIncremental:

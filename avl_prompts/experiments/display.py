@@ -13,7 +13,7 @@ from torch.utils.tensorboard.summary import hparams
 from avl_prompts.evaluation.evaluator import AnyRankLogger
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import SCENARIOS
-from avl_prompts.storage.ownership import EVENTS_SUFFIX
+from avl_prompts.storage.files import EVENTS_SUFFIX
 from avl_prompts.text import printable
 from avl_prompts.view import StrategyView
 

@@ -11,7 +11,7 @@ from typing import Any
 from avl_prompts.experiments.results import Results, file_has_changed, write_json
 from avl_prompts.experiments.stored import changes_since
 from avl_prompts.storage.checkpoint import MANIFEST, checkpoint_files
-from avl_prompts.storage.ownership import REPLACEMENT, check_not_the_users, is_ours
+from avl_prompts.storage.files import REPLACEMENT, check_not_the_users, is_ours
 from avl_prompts.storage.upgrades import events_pattern, upgraded_run_settings
 
 
@@ -30,7 +30,7 @@ class RunFiles:
         return sorted(self.tensorboard.glob(events_pattern(described)))
 
     def files(self) -> list[Path]:
-        """Those that exist, from the first that a run writes to the last."""
+        """The files that exist, in the order in which a run writes them."""
         inner = [*self.events(), *checkpoint_files(self.checkpoint)]
         return [path for path in (self.description, *inner, self.results) if path.exists()]
 
@@ -89,7 +89,7 @@ class OutputFolder:
             check_not_the_users(path)
 
     def refuse_saved_model(self) -> None:
-        """It would be read in place of the model that a run leaves."""
+        """Refuse a user's saved model, which `load_model` would read in place of the run's."""
         saved = [self.main.path] if is_ours(self.main.path / MANIFEST) else []
         if self.main.has_checkpoint and not self.main.description.exists():
             saved.append(self.main.checkpoint)

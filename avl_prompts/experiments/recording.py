@@ -29,7 +29,7 @@ class Record:
     """What a run has done and measured so far. It goes into each checkpoint."""
 
     pieces: int = 0
-    """Of the current phase, how many have been trained."""
+    """How many pieces of the current phase have been trained."""
     matrix: list[list[float | None]] = field(default_factory=list)
     accuracies: list[float] = field(default_factory=list)
     forgetting: list[float | None] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Record:
     eval_seconds: float = 0.0
     first_features: Tensor | None = None
     hardware: list[str] = field(default_factory=list)
-    """Of each attempt, since a scheduler may resume a run elsewhere."""
+    """The machine of each attempt, since a scheduler may resume a run elsewhere."""
 
 
 def train_through(

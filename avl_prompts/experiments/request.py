@@ -43,12 +43,12 @@ class Entry:
     """How a command names the method."""
     flags: Mapping[str, Any] = field(default_factory=dict)
     words: Sequence[str] = ()
-    """What its folder and its banner have after the method's name."""
+    """The words that follow the method's name in its folder's name and its banner."""
     inherited: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `RunConfig` that no flag sets, and that a stored file hands on."""
 
     def overridden(self, flags: Mapping[str, Any]) -> "Entry":
-        """With those of `flags` that it has a value or a grid of its own for."""
+        """A copy in which `flags` replace its own values and grids for the same options."""
         own = {option_of(flag) for flag in self.flags}
         if not (changed := {k: v for k, v in flags.items() if option_of(k) in own}):
             return self
@@ -64,7 +64,7 @@ Named = str | type | tuple[str | type, Mapping[str, Any]]
 class Request:
     entries: Sequence[Entry]
     flags: Mapping[str, Any]
-    """Those that the methods share, with "seeds" and "class_order_seeds"."""
+    """The flags that the methods share, with "seeds" and "class_order_seeds"."""
 
 
 def read_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

@@ -61,7 +61,7 @@ class Results:
     format_version: int = FORMAT_VERSION
 
     def with_test_images(self, counts: Sequence[int]) -> "Results":
-        """With the figures that weigh images equally, given each task's number of test images."""
+        """Add the figures that weigh images equally, given each task's number of test images."""
         sizes, matrix = dict(enumerate(counts)), self.accuracy_matrix
         rows = [{i: value for i, value in enumerate(row) if value is not None} for row in matrix]
         curve = [weighted(row, sizes, set(row)) for row in rows]
@@ -101,7 +101,7 @@ def recorded_defaults(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict
 
 
 def with_absent(settings: Mapping[str, Any], meant: Mapping[str, Any]) -> dict[str, Any]:
-    """With what each flag that the record lacks `meant`. A plugin that it lacks stays absent."""
+    """Fill the flags that a record lacks from `meant`, but add no plugin that it lacks."""
     settings = dict(settings)
     for flag, value in meant.items():
         group, _, name = flag.rpartition(".")

@@ -45,10 +45,10 @@ class ClassIncremental:
     has_task_labels = False
     single_pass = False
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """By flag, where they differ from the methods' own."""
+    """The defaults that differ from the methods' own, by flag."""
     has_domains = False
     shuffles = "class"
-    """What a class order puts in order."""
+    """What `--class-order-seed` shuffles."""
     refused: tuple[str, ...] = ("domains",)
     """The flags that have no meaning here."""
 

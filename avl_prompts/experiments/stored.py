@@ -13,7 +13,7 @@ from typing import Any
 from avl_prompts.config.method import Method
 from avl_prompts.config.options import as_typed
 from avl_prompts.config.registry import METHODS, method_names
-from avl_prompts.config.values import Words
+from avl_prompts.config.values import Words, differences
 from avl_prompts.experiments.config import GENERAL, OF_ONE_COMMAND, why_refused, without_defaults
 from avl_prompts.experiments.request import (
     Entry,
@@ -32,9 +32,7 @@ from avl_prompts.experiments.results import (
     write_json,
 )
 from avl_prompts.experiments.scenarios import SCENARIOS
-from avl_prompts.storage.differences import differences
-from avl_prompts.storage.files import sole_writer
-from avl_prompts.storage.ownership import REPLACEMENT
+from avl_prompts.storage.files import REPLACEMENT, sole_writer
 from avl_prompts.storage.upgrades import (
     SETTINGS_VERSION,
     upgraded_comparison,
@@ -66,7 +64,7 @@ def find_stored(out: Path, command: str) -> Path:
 
 
 def read_stored(path: Path, given: Request) -> Request:
-    """From run.json, results.json or comparison.json. `given` is what the user asks beside it."""
+    """Read run.json, results.json or comparison.json. `given` is the rest of the command."""
     try:
         content = json.loads(path.read_bytes())
         if _MARK in content:

@@ -19,13 +19,13 @@ from avl_prompts.text import as_command
 @dataclass(frozen=True)
 class Winner:
     method: str
-    """As a command names it."""
+    """The method, as a command names it."""
     label: str
     """The method's name, with its own options and those that were chosen."""
     chosen: dict[str, Any]
     """The grid's values, by dotted name."""
     final_accuracy: float
-    """In percent, on validation images: the mean over seeds and class orders."""
+    """The percentage on validation images, as a mean over seeds and class orders."""
     rivals: int
     """How many other combinations it was compared with."""
     options: dict[str, Any]

@@ -1,13 +1,16 @@
-"""Find finished runs, and sort them by protocol and by what was run."""
+"""Find finished runs, sort them into tables and rows, and name each row."""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from avl_prompts.config.method import PLUGINS
+from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import METHODS
+from avl_prompts.config.values import flatten
 from avl_prompts.experiments.config import flags_that_shape
 from avl_prompts.experiments.results import (
     INCIDENTAL,
@@ -17,12 +20,11 @@ from avl_prompts.experiments.results import (
     with_absent,
 )
 from avl_prompts.experiments.scenarios import SCENARIOS
-from avl_prompts.reports.labels import label_of
 from avl_prompts.reports.protocol import Protocol, Variant, data_name, order_of, stages_of
-from avl_prompts.storage.differences import flatten
 from avl_prompts.storage.earlier_results import source_of, with_later_figures
-from avl_prompts.storage.ownership import is_ours
+from avl_prompts.storage.files import is_ours
 
+Flat = Mapping[str, Any]
 # Runs that differ in any of these never share a table, unless the orders are repetitions.
 _ORDER = ("class_order", "class_order_seed", "domains")
 _PROTOCOL = [flag for flag in flags_that_shape("protocol") if flag not in (*INCIDENTAL, *_ORDER)]
@@ -84,7 +86,7 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
 
 
 def _completed(run: Results, runs: Iterable[Results]) -> Results:
-    """With the options that its method has gained since, as the method's later runs know them."""
+    """Fill in the options that the run's method has gained since, from its later runs."""
     method = run.settings["method"], run.settings.get("defined_in")
     known = [recorded_defaults(run.settings)]
     if run.settings.get("own_method"):
@@ -146,7 +148,7 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
 
 
 def _check_same_images(runs: Mapping[Path, Results]) -> None:
-    """By seed, since that splits a folder without test images."""
+    """Runs with the same seed must have had the same images."""
     first: dict[int, tuple[Path, str]] = {}
     for path, run in runs.items():
         if fingerprint := run.settings.get("data_fingerprint"):
@@ -183,3 +185,36 @@ def _caption(run: Results, usual: dict[str, Any], orders: int) -> str:
 
 def _most_common(values: list[Any]) -> Any:
     return max(values, key=values.count, default=None)
+
+
+def label_of(settings: Mapping[str, Any], own: Flat, everyone: Sequence[Flat], usual: Flat) -> str:
+    """`own` is what tells the run's row from others, and `usual` is what the caption names.
+
+    A setting is shown if it differs from the caption's or from that of a row of the same method.
+    Some are shown whenever they are not at their default: those that make it another method, those
+    of a plugin that was added, and all of a user's own method.
+    """
+    method, shown = own["method"], {}
+    defaults = {**recorded_defaults(settings)[0], **SCENARIOS[settings["scenario"]].defaults}
+    ours = None if settings.get("own_method") else METHODS.get(method)
+    specs = ours.specs() if ours else {}
+    defaults |= wide_defaults(specs, settings.get("width", 0))
+    has = {plugin: bool(settings.get(plugin)) for plugin in PLUGINS}
+    switched = [p for p in PLUGINS if has[p] != defaults.get(f"{p}.enabled", False)]
+    for flag in {**own, **defaults}:
+        group, value = flag.rpartition(".")[0], own.get(flag)
+        if not has.get(group, True) or flag.endswith(".enabled"):
+            continue
+        namesakes = [other for other in everyone if other["method"] == method]
+        if group in PLUGINS:
+            namesakes = [other for other in namesakes if f"{group}.enabled" in other]
+        others = [usual.get(flag, value), *(other.get(flag) for other in namesakes)]
+        always = group in switched or (specs[flag].notable if flag in specs else group and not ours)
+        if flag == "release" or (always and value != defaults.get(flag, value)):
+            shown[flag] = "off" if value is None and ours else value
+        elif value is not None and any(other != value for other in others):
+            shown[flag] = value
+    for plugin in switched:
+        if not any(flag.startswith(f"{plugin}.") for flag in shown):
+            shown[f"{plugin}.enabled"] = has[plugin]
+    return f"{method} ({', '.join(f'{k}={v}' for k, v in shown.items())})" if shown else method

@@ -45,7 +45,7 @@ class Protocol:
     caption: str
     variants: list[Variant]
     left_out: Sequence[Variant] = ()
-    """Those that the user did not choose. The caption and the gap to joint still count them."""
+    """The rows that the user did not choose. The caption and the gap to joint still count them."""
 
     @property
     def everyone(self) -> list[Variant]:
@@ -69,7 +69,7 @@ class Protocol:
 
     @property
     def domains(self) -> list[str]:
-        """In the order of learning, or by name if there are several orders."""
+        """The domains in the order of learning, or by name if there are several orders."""
         names = self.variants[0].runs[0].domains or []
         return names if len(self.orders) == 1 else sorted(names)
 

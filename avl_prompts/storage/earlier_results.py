@@ -21,9 +21,7 @@ CLASS_SIZES = {  # By label, the numbers of training and test images.
 
 
 def with_later_figures(runs: Mapping[Path, Results]) -> dict[Path, Results]:
-    """Final and average incremental accuracy. They need each task's number of test images, which
-    is looked up and never guessed.
-    """
+    """Add final and average incremental accuracy, where the tasks' test sizes can be looked up."""
     found = dict(runs)
     for folder, run in runs.items():
         if run.task_test_images is None and (
@@ -62,7 +60,7 @@ def _of_dataset(run: Results) -> list[int] | None:
 
 
 def _of_twin(run: Results, runs: Iterable[Results]) -> list[int] | None:
-    """From a run that was tested on the same images, in the same tasks."""
+    """The test sizes of a run that was tested on the same images, in the same tasks."""
     images = run.settings.get("data_fingerprint")
     for other in runs if images else ():
         same_images = other.settings.get("data_fingerprint") == images
@@ -72,7 +70,7 @@ def _of_twin(run: Results, runs: Iterable[Results]) -> list[int] | None:
 
 
 def _of_checkpoint(run: Results, folder: Path) -> list[int] | None:
-    """Its metric kept the counts of the last evaluation, which must be the run's last."""
+    """The test sizes in the checkpoint's metrics, if those are from the run's last evaluation."""
     if not (folder / "checkpoint").is_dir():
         return None
     from avl_prompts.storage.checkpoint import read_checkpoint  # It loads torch.

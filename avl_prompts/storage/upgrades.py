@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from avl_prompts.storage.ownership import EVENTS_SUFFIX
+from avl_prompts.storage.files import EVENTS_SUFFIX
 
 SETTINGS_VERSION = 3
-"""Of a run's or a comparison's settings, which hold it as `defaults_version`."""
+"""The version of a run's or a comparison's settings, stored as `defaults_version`."""
 _PAPER_WEIGHTS = {"paper": "orig_in21k", "paper-dino": "dino", "paper-sam": "sam_in1k"}
 _QUICK_GELU = r"_clip_\d+\.(openai|metaclip_(2pt5b|400m)|dfn[25]b)$"  # They were run with GELU.
 _MODELS = ("CLIPModel", "DualPromptModel", "L2PModel", "SinglePromptModel")
 
 
 def by_class_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """As a checkpoint names plugins and metrics: each repeat of a name gets one more plus sign."""
+    """Name plugins or metrics for a checkpoint. Each repeat of a name gets one more plus sign."""
     found: dict[str, Any] = {}
     for name, value in named:
         while name in found:
@@ -75,7 +75,7 @@ def events_pattern(settings: dict[str, Any]) -> str:
 
 
 def _former_defaults(version: int, run: dict[str, Any]) -> dict[str, Any]:
-    """By flag, those that such a run had and has no longer. None stands for an unset flag."""
+    """The defaults of this run that have since changed, by flag. None stands for an unset flag."""
     method, preset, is_digits = run.get("method"), run.get("preset"), run.get("data") == "digits"
     is_paper, is_stream = preset in _PAPER_WEIGHTS, run.get("scenario") in ("online", "task-free")
     former: dict[str, Any] = {"clip.schedule": "cosine", "prompts.min_first_task": 0}

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from avl_prompts.backbones.frozen import check_same_backbone
 from avl_prompts.backbones.hardware import precision_of
 from avl_prompts.config.options import Options
+from avl_prompts.config.values import differences
 from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.plugins.base import StatefulPlugin
-from avl_prompts.storage.differences import differences
 
 if TYPE_CHECKING:
     from avl_prompts.training.saving import Saves

@@ -9,8 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
-from avl_prompts.storage.packing import pack, unpack
+from avl_prompts.storage.checkpoint import pack, read_checkpoint, unpack, write_checkpoint
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 KEYS = st.integers(0, 2) | st.sampled_from(["1", "a", "a/a", "$tensor", "$items", ""])

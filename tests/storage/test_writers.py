@@ -5,8 +5,7 @@ import time
 import pytest
 
 from avl_prompts.storage import files
-from avl_prompts.storage.files import sole_writer
-from avl_prompts.storage.ownership import LOCK
+from avl_prompts.storage.files import LOCK, sole_writer
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from avl_prompts.checks import check_counts, check_non_negative, check_positive
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import (
-    DEFAULT_CLIP,
-    Presets,
-    PromptOptions,
-    Schedule,
-)
+from avl_prompts.config.training import DEFAULT_CLIP, Presets, PromptOptions, Schedule
 
 _DECAY: dict[str, Any] = {"kind": "training", "check": check_non_negative, "inherits": True}
 

@@ -6,11 +6,7 @@ from typing import ClassVar, Literal
 from avl_prompts.checks import check_counts, check_non_negative
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import (
-    IMAGENET_R,
-    Presets,
-    PromptOptions,
-)
+from avl_prompts.config.training import IMAGENET_R, Presets, PromptOptions
 
 
 @dataclass(frozen=True, kw_only=True)

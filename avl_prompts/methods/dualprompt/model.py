@@ -52,7 +52,7 @@ class DualPromptModel(PromptModel):
         return self.options.keys == "solved"
 
     def edits(self, x: Tensor) -> Edits:
-        """Those of training, with the latest expert."""
+        """The edits as in training, with the latest expert."""
         return self.general() | self._active_experts()[-1].prompt()
 
     def begin_experience(self, classes: Collection[int] = ()) -> None:

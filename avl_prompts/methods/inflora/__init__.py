@@ -6,12 +6,7 @@ from typing import ClassVar
 from avl_prompts.checks import check_counts, check_fractions
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import (
-    AS_PUBLISHED,
-    CROPPED,
-    SHORT_RUN,
-    Presets,
-)
+from avl_prompts.config.training import AS_PUBLISHED, CROPPED, SHORT_RUN, Presets
 from avl_prompts.methods.coda import PlannedOptions
 
 

@@ -78,7 +78,7 @@ class InfLoRAModel(PromptModel):
                 basis[:, max(rank - 1, 1) :] = 0
 
     def _second_moments(self, images: "ImageSet") -> Tensor:
-        """Of attention's input tokens in each layer."""
+        """The second moment of attention's input tokens in each layer."""
         moments = as_float64(torch.zeros_like(self.protected))
         for x, _, shard in images[: self.options.num_samples].batches():
             met = self.backbone.activations(self.backbone.embed(x), self.edits(x))

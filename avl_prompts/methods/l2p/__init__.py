@@ -6,18 +6,14 @@ from typing import ClassVar, Literal
 from avl_prompts.checks import check_counts, check_non_negative
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import (
-    IMAGENET_R,
-    Presets,
-    PromptOptions,
-)
+from avl_prompts.config.training import IMAGENET_R, Presets, PromptOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class L2POptions(PromptOptions):
     PRESETS: ClassVar[Presets] = {
         "imagenet-r": IMAGENET_R
-        | {"lr": 0.0003125, "prompts.top_k": 1, "prompts.prompt_length": 30},
+        | {"lr": 0.0003125, "prompts.top_k": 1, "prompts.prompt_length": 30}
     }
 
     pool_size: int = option(10, check=check_counts, grows=True)

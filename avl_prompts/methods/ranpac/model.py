@@ -28,7 +28,7 @@ class Adapter(nn.Module):
 
 
 class RanPACModel(PromptModel):
-    """Its cosine head only trains the adapters. `ClassStatisticsPlugin` gives it the solved one."""
+    """The cosine head only trains the adapters. `ClassStatisticsPlugin` adds the solved head."""
 
     options: RanPACOptions
 

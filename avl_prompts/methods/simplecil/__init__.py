@@ -4,10 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from avl_prompts.config.method import built_in
-from avl_prompts.config.training import (
-    Presets,
-    PromptOptions,
-)
+from avl_prompts.config.training import Presets, PromptOptions
 from avl_prompts.methods.ranpac import AUTHORS
 
 

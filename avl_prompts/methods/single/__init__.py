@@ -7,12 +7,7 @@ from typing import Any, ClassVar, Literal
 from avl_prompts.checks import check_non_negative, check_positive
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import (
-    IMAGENET_R,
-    Presets,
-    PromptOptions,
-    Schedule,
-)
+from avl_prompts.config.training import IMAGENET_R, Presets, PromptOptions, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
