@@ -14,22 +14,29 @@ def adam(parameters: Iterable[Tensor], lr: float) -> Adam:
     return Adam(parameters, lr=lr, fused=parameters[0].is_cuda or None)
 
 
+def optimized(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter.grad for parameter in optimized(optimizer) if parameter.grad is not None]
+
+
 def add_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-    """Add the trainable ones that it lacks.
+    """Add the trainable parameters that the optimizer lacks.
 
     They join the first group rather than a new one, which a rate scheduler would not know.
     """
-    groups = optimizer.param_groups
-    known = {id(parameter) for group in groups for parameter in group["params"]}
-    groups[0]["params"].extend(p for p in parameters if p.requires_grad and id(p) not in known)
+    known, first = set(map(id, optimized(optimizer))), optimizer.param_groups[0]
+    first["params"].extend(p for p in parameters if p.requires_grad and id(p) not in known)
 
 
 class OptimizerState:
     """Saves and loads an optimizer's rates, and the state of each of its parameters.
 
-    The model's and our plugins' parameters go by name. Any others are the user's, and go with
-    their values by their place in their group. A plugin may add those only once training has
-    begun, so what was loaded for them waits until `claim` finds them.
+    The parameters of the model and of our plugins are saved by name. Any others are the user's, and
+    are saved with their values, by their place in their group. A plugin may add those only once
+    training has begun, so their loaded state waits until `claim` finds them.
     """
 
     def __init__(self) -> None:
@@ -116,8 +123,7 @@ def unnamed(optimizer: Optimizer, named: Mapping[str, Tensor]) -> list[list[Tens
 def _set_states(optimizer: Optimizer, states: Mapping[Tensor, dict[str, Any]]) -> None:
     """New rows of a parameter that has grown start with empty state."""
     whole = optimizer.state_dict()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    for index, parameter in enumerate(parameters):
+    for index, parameter in enumerate(optimized(optimizer)):
         if state := states.get(parameter):
             whole["state"][index] = {k: _padded(value, parameter) for k, value in state.items()}
     optimizer.load_state_dict(whole)  # It moves them to the devices and types that steps expect.

@@ -1,8 +1,8 @@
 """The one way to put an experience's images through a model, outside its training steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from avalanche.benchmarks import CLExperience
@@ -10,44 +10,13 @@ from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor
 
 from avl_prompts.backbones.hardware import to_device
+from avl_prompts.backbones.memo import FeatureStore
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.data.reader import as_evaluated
 from avl_prompts.distributed import Shard
 from avl_prompts.models.probing import evaluating
-from avl_prompts.models.versions import Version
 from avl_prompts.view import StrategyView
-
-
-class Drift(NamedTuple):
-    """The labels of a task's first images, and their features under two versions of the model."""
-
-    before: Version
-    after: Version
-    labels: Tensor
-    old: Tensor
-    new: Tensor
-
-
-@dataclass
-class TaskMemo:
-    """What one pass over a task's unaugmented images has computed, for the later ones."""
-
-    drift: Drift | None = None
-    known: set[int] = field(default_factory=set)
-    """The images whose rows of `_queries` are filled."""
-    _queries: Tensor | None = None
-
-    def queries(self, indices: Sequence[int]) -> Tensor | None:
-        if self._queries is None or not self.known.issuperset(indices):
-            return None
-        return self._queries[to_device(torch.tensor(indices), self._queries.device)]
-
-    def add_queries(self, indices: Sequence[int], queries: Tensor, total: int) -> None:
-        if self._queries is None:
-            self._queries = queries.new_zeros(total, queries.shape[1])
-        self._queries[to_device(torch.tensor(indices), queries.device)] = queries
-        self.known.update(indices)
 
 
 @dataclass(frozen=True)
@@ -65,7 +34,7 @@ class ImageSet:
     dataset: AvalancheDataset
     indices: Sequence[int]
     workers: int = 0
-    memo: TaskMemo | None = None
+    is_task: bool = False
 
     @classmethod
     def of_task(cls, strategy: StrategyView, workers: int = 0) -> Self:
@@ -73,7 +42,7 @@ class ImageSet:
         dataset = strategy.experience.dataset
         seed = (torch.initial_seed() + strategy.clock.train_exp_counter) % 2**63
         order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed))
-        return cls(strategy, dataset, order.tolist(), workers, memo_of(strategy))
+        return cls(strategy, dataset, order.tolist(), workers, is_task=True)
 
     @classmethod
     def of_test(cls, strategy: StrategyView, experience: CLExperience) -> Self:
@@ -93,17 +62,15 @@ class ImageSet:
         The frozen backbone computes a minibatch's tokens and queries only once, and reuses the
         queries from an earlier pass over the task.
         """
-        backbone, memo = getattr(self.strategy.model, "backbone", None), self.memo
+        store = store_of(self.strategy)
+        is_stored = self.is_task and self.dataset is store.task
         for indices, x, labels, shard in self._load():
-            if not isinstance(backbone, FrozenViT):
+            known = store.task_queries(indices) if is_stored else None
+            with store.holding(x, None if known is None else shard.own(known)):
                 yield x, labels, shard
-                continue
-            known = None if memo is None else memo.queries(indices)
-            with backbone.holding(x, None if known is None else shard.own(known)):
-                yield x, labels, shard
-                queries = backbone.held_query(x)
-            if memo is not None and known is None and queries is not None:
-                memo.add_queries(indices, shard.gather(queries), len(self.dataset))
+                queries = store.held_query(x)
+            if is_stored and known is None and queries is not None:
+                store.add_task_queries(indices, shard.gather(queries))
 
     def map(self, compute: Callable[[Tensor], Sequence[Tensor]]) -> Iterator[list[Tensor]]:
         """Yield a list for each minibatch: its labels, followed by the outputs of `compute`.
@@ -126,12 +93,13 @@ class ImageSet:
             return
         strategy, dataset = self.strategy, self.dataset.subset(list(self.indices)).eval()
         size = max(strategy.eval_mb_size, strategy.train_mb_size)  # Avalanche's default is 1.
-        loader = BatchLoader(dataset, size, sharded=self.memo is not None, num_workers=self.workers)
+        loader = BatchLoader(dataset, size, sharded=self.is_task, num_workers=self.workers)
         for number, (x, labels, *_) in enumerate(loader):
             x, labels = (to_device(tensor, strategy.device) for tensor in (x, labels.long()))
             yield self.indices[number * size : (number + 1) * size], x, labels, loader.shard
 
 
-def memo_of(strategy: StrategyView) -> TaskMemo:
-    """Our prompt strategies keep one for each task. With any other, each pass has its own."""
-    return getattr(strategy, "task_memo", None) or TaskMemo()
+def store_of(strategy: StrategyView) -> FeatureStore:
+    """The store of the model's frozen backbone, or an empty one for a model that has none."""
+    backbone = getattr(strategy.model, "backbone", None)
+    return backbone.store if isinstance(backbone, FrozenViT) else FeatureStore()

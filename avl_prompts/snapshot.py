@@ -1,5 +1,6 @@
 """Record the state of objects, to restore it in place later."""
 
+import copy
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from avl_prompts.backbones.frozen import Frozen
 
+_MOST_REPLAYED = 64
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _ENTERED = (nn.Module, Optimizer, LRScheduler, SimpleNamespace, torch.amp.GradScaler)
 _LEFT_ALONE = (
@@ -35,7 +37,11 @@ class Snapshot:
 
     It follows containers, tensors, modules, optimizers and dataclasses, and the objects of the
     roots' own packages and of Avalanche. It does not enter data, frozen weights, loggers or
-    another library's objects, whose files and threads cannot be taken back.
+    another library's objects, whose files and threads cannot be taken back. It leaves the large
+    tensors of a `Journal` to that journal.
+
+    Unlike a `state_dict`, it covers what a user's model or plugin does not declare, such as a
+    parameter that a task has added.
     """
 
     def __init__(
@@ -51,15 +57,22 @@ class Snapshot:
         if device.type != "cpu":
             module = torch.get_device_module(device)
             self._undo.append(partial(module.set_rng_state, module.get_rng_state(device), device))
+        self._tensors: dict[int, Tensor] = {}
+        self._journals: list[Journal] = []
         seen = {id(value) for value in skip}
         while pending:
             value = pending.pop()
             if type(value) not in _ATOMS and id(value) not in seen:
                 seen.add(id(value))
                 pending.extend(self._remember(value))
+        for journal in self._journals:
+            self._undo.insert(0, journal.mark())  # First, since its replay changes other tensors.
+            for tensor in journal.tensors():
+                self._tensors.pop(id(tensor), None)
+        self._undo.extend(map(_remember_tensor, self._tensors.values()))
 
     def restore(self) -> None:
-        """Every object keeps its identity, so references to it stay good."""
+        """Every object keeps its identity, so references to it stay valid."""
         for undo in self._undo:
             undo()
 
@@ -69,9 +82,9 @@ class Snapshot:
             self._undo.append(partial(_refill, value, value.update, dict(value)))
             return value.values()
         if isinstance(value, Tensor):
-            saved = value.data, value.data.clone(), value.requires_grad
-            grad = value.grad if value.is_leaf else None
-            self._undo.append(partial(_restore_tensor, value, *saved, grad))
+            self._tensors[id(value)] = value
+        elif isinstance(value, Journal):
+            self._journals.append(value)
         elif isinstance(value, set):
             self._undo.append(partial(_refill, value, value.update, set(value)))
         elif isinstance(value, list | deque):
@@ -99,6 +112,68 @@ class Snapshot:
         return known and hasattr(value, "__dict__") and not isinstance(value, _LEFT_ALONE)
 
 
+class Journal:
+    """Lets snapshots restore a module's large buffers without each making a copy of them.
+
+    It keeps one copy of the module's `state_dict`, and the calls that have changed the module
+    since. To restore, it loads the copy and repeats the calls. It takes a new copy once that would
+    be slow, or if anything else has changed those buffers.
+
+    Args:
+        *names: The names of the large buffers.
+    """
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+        self._module: nn.Module | None = None
+        self.release()
+
+    def follow(self, module: nn.Module | None) -> None:
+        """Take charge of a module. With None, snapshots copy its buffers like any others."""
+        if module is not self._module:
+            self._module = module
+            self.release()
+
+    def release(self) -> None:
+        """Free the copy. Snapshots that were taken with it stay valid."""
+        self._start: dict[str, Any] = {}
+        self._calls: list[Callable[[], Any]] = []
+        self._versions: list[tuple[int, int]] | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return [] if self._module is None else list(map(self._module.get_buffer, self._names))
+
+    def apply(self, change: Callable[..., Any], *arguments: Tensor) -> None:
+        """Call `change`, which must be deterministic, and record the call."""
+        if self._versions != self._current_versions() or len(self._calls) >= _MOST_REPLAYED:
+            self.release()
+        change(*arguments)
+        if self._start:
+            self._calls.append(partial(change, *arguments))
+            self._versions = self._current_versions()
+
+    def mark(self) -> Callable[[], None]:
+        """A function that restores the module to its present state."""
+        if (module := self._module) is None:
+            return lambda: None
+        if self._versions != (versions := self._current_versions()):
+            self.release()
+            self._start, self._versions = copy.deepcopy(module.state_dict()), versions
+        start, calls = self._start, list(self._calls)
+
+        def restore() -> None:
+            if self._current_versions() != versions:
+                self.release()
+                module.load_state_dict(start)
+                for call in calls:
+                    call()
+
+        return restore
+
+    def _current_versions(self) -> list[tuple[int, int]]:
+        return [(id(tensor), tensor._version) for tensor in self.tensors()]
+
+
 def _package(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
@@ -108,10 +183,15 @@ def _refill(container: Any, fill: Callable[[Any], None], content: Any) -> None:
     fill(content)
 
 
+def _remember_tensor(tensor: Tensor) -> Callable[[], None]:
+    saved = tensor.data, tensor.data.clone(), tensor.requires_grad
+    return partial(_restore_tensor, tensor, *saved, tensor.grad if tensor.is_leaf else None)
+
+
 def _restore_tensor(
     tensor: Tensor, data: Tensor, content: Tensor, requires_grad: bool, grad: Tensor | None
 ) -> None:
-    """Through `.data`, which a pending graph does not take for a change."""
+    """Writes through `.data`, so that a pending backward pass can still run."""
     if data.layout == torch.strided and not torch.equal(data, content):
         data.copy_(content)
     if tensor.is_leaf and not tensor.is_inference():

@@ -1,1 +1,1 @@
-"""Adapt Avalanche's own plugins and metrics to our strategies, or refuse them."""
+"""What Avalanche's own plugins and metrics need in order to work with our strategies."""

@@ -1,4 +1,4 @@
-"""Adapters for Avalanche's metrics that masked logits or resuming would make wrong."""
+"""Subclasses of the Avalanche metrics that masked logits or resuming would make wrong."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +8,13 @@ from avalanche.evaluation.metrics import mean_scores, topk_acc
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from avl_prompts.training.calls import CheckedCalls
+    from avl_prompts.training.base import Strategy
 
 
 class _ForwardTransfer(metrics.GenericExperienceForwardTransfer):
     """Scores a task that is yet to come among the same classes before and after training."""
 
-    def metric_update(self, strategy: "CheckedCalls") -> None:
+    def metric_update(self, strategy: "Strategy") -> None:
         logits = strategy.unmasked_output
         if strategy.classes.scenario == "task":
             own = list(strategy.experience.classes_in_this_experience)
@@ -32,17 +32,17 @@ class StreamForwardTransfer(_ForwardTransfer, metrics.StreamForwardTransfer):
 
 
 class MeanScoresEvalPluginMetric(mean_scores.MeanScoresEvalPluginMetric):
-    def before_eval(self, strategy: "CheckedCalls") -> None:
+    def before_eval(self, strategy: "Strategy") -> None:
         self.mean_scores.label2mean.clear()  # Avalanche averages in the earlier evaluations.
 
-    def update(self, strategy: "CheckedCalls") -> None:
+    def update(self, strategy: "Strategy") -> None:
         self.mean_scores.update(strategy.unmasked_output, strategy.mb_y)
 
 
 class TopkAccuracyPluginMetric(topk_acc.TopkAccuracyPluginMetric):
     """Never counts a masked class among the top k, as Avalanche's does if fewer are unmasked."""
 
-    def update(self, strategy: "CheckedCalls") -> None:
+    def update(self, strategy: "Strategy") -> None:
         logits: Tensor = strategy.mb_output.detach()
         labels, tasks = strategy.mb_y[:, None], strategy.mb_task_id
         best = logits.topk(min(self._metric.top_k, logits.shape[1]))
@@ -53,7 +53,7 @@ class TopkAccuracyPluginMetric(topk_acc.TopkAccuracyPluginMetric):
 
 
 class TrainedExperienceTopkAccuracy(topk_acc.TrainedExperienceTopkAccuracy):
-    def update(self, strategy: "CheckedCalls") -> None:
+    def update(self, strategy: "Strategy") -> None:
         if strategy.experience.current_experience <= self._current_experience:
             TopkAccuracyPluginMetric.update(self, strategy)
 

@@ -18,7 +18,7 @@ from avl_prompts.plugins.base import StagedPlugin
 from avl_prompts.plugins.drift_limit import DriftLimit
 
 if TYPE_CHECKING:
-    from avl_prompts.training.calls import CheckedCalls
+    from avl_prompts.training.base import Strategy
 
 _MIXES_IMAGES = (
     "would mix raw images with ones that are already resized and normalised for the backbone. "
@@ -45,7 +45,7 @@ _CUMULATIVE = (metrics.CumulativeAccuracyPluginMetric, metrics.CumulativeForgett
 
 
 def refusal(
-    part: Any, strategy: "CheckedCalls", first: Any, labels: Sequence[set[Any]], eval_streams: Any
+    part: Any, strategy: "Strategy", first: Any, labels: Sequence[set[Any]], eval_streams: Any
 ) -> str | None:
     """The reason, as the rest of a sentence that begins with the part's name."""
     return (
@@ -57,7 +57,7 @@ def refusal(
     )
 
 
-def _for_setup(part: Any, strategy: "CheckedCalls") -> str | None:
+def _for_setup(part: Any, strategy: "Strategy") -> str | None:
     if isinstance(part, stock.RARPlugin) and part.use_adversarial_replay:
         return (
             "needs float images in [0, 1] and a traceable model for its adversarial replay. Pass "
@@ -81,7 +81,7 @@ def _for_setup(part: Any, strategy: "CheckedCalls") -> str | None:
     return None
 
 
-def _for_model(part: Any, strategy: "CheckedCalls") -> str | None:
+def _for_model(part: Any, strategy: "Strategy") -> str | None:
     model, head = strategy.model, strategy.network.head
     by_means = isinstance(getattr(model, "eval_classifier", None), NCMClassifier)
     if isinstance(part, _NCM) and not by_means:
@@ -115,7 +115,7 @@ def _for_model(part: Any, strategy: "CheckedCalls") -> str | None:
 
 
 def _for_stream(
-    part: Any, strategy: "CheckedCalls", first: Any, labels: Sequence[set[Any]]
+    part: Any, strategy: "Strategy", first: Any, labels: Sequence[set[Any]]
 ) -> str | None:
     if strategy.online and isinstance(part, stock.AGEMPlugin | stock.BiCPlugin):
         return "needs task boundaries, which an online stream does not give"
@@ -131,7 +131,7 @@ def _for_stream(
 
 
 def _for_evaluations(
-    part: Any, strategy: "CheckedCalls", labels: Sequence[set[Any]], eval_streams: Any
+    part: Any, strategy: "Strategy", labels: Sequence[set[Any]], eval_streams: Any
 ) -> str | None:
     if isinstance(part, metrics.GenericExperienceForwardTransfer):
         blind = part.at_init and eval_streams is None and len(labels) == 1

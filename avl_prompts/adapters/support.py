@@ -1,4 +1,4 @@
-"""Apply the adapters to a strategy's plugins and metrics, and refuse the unsupported ones."""
+"""Give a strategy's plugins and metrics our subclasses, and refuse the unsupported ones."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -10,17 +10,18 @@ from avalanche.training import DER
 from avalanche.training import plugins as stock
 from avalanche.training.losses import ICaRLLossPlugin
 
-from avl_prompts.adapters import bic, icarl, metrics, plugins
+from avl_prompts.adapters import metrics, plugins
 from avl_prompts.adapters.refusals import refusal
 
 if TYPE_CHECKING:
-    from avl_prompts.training.calls import CheckedCalls
+    from avl_prompts.training.base import Strategy
 
 # Each derives from the class of the same name in Avalanche, which is its last base.
-_ADAPTERS = (
+_SUBCLASSES = (
     *(plugins.AGEMPlugin, plugins.CWRStarPlugin, plugins.FeatureDistillationPlugin),
     *(plugins.GDumbPlugin, plugins.LFLPlugin, plugins.LwFPlugin, plugins.MIRPlugin),
-    *(plugins.RWalkPlugin, plugins.SynapticIntelligencePlugin, bic.BiCPlugin, icarl._ICaRLPlugin),
+    *(plugins.RWalkPlugin, plugins.SynapticIntelligencePlugin, plugins.BiCPlugin),
+    plugins._ICaRLPlugin,
     *(metrics.ExperienceForwardTransfer, metrics.StreamForwardTransfer),
     *(metrics.TrainedExperienceTopkAccuracy, metrics.TopkAccuracyPluginMetric),
     *(metrics.MeanScoresEvalPluginMetric, metrics.AMCAPluginMetric),
@@ -38,19 +39,19 @@ _READ_ATTRIBUTES = (
 )
 
 
-def adapt_parts(strategy: "CheckedCalls") -> None:
-    """The user's objects take on the adapters' methods, and keep their identity and state."""
+def adapt_parts(strategy: "Strategy") -> None:
+    """The user's objects take on our subclasses' methods, and keep their identity and state."""
     for part in _parts(strategy):
         if (adapted := _adapted(part.__class__)) is not part.__class__:
             part.__class__ = adapted
 
 
-def needs_attributes(strategy: "CheckedCalls") -> bool:
+def needs_attributes(strategy: "Strategy") -> bool:
     return any(isinstance(part, _READ_ATTRIBUTES) for part in (strategy, *_parts(strategy)))
 
 
 def check_parts(
-    strategy: "CheckedCalls", first: Any, labels: Sequence[set[Any]], eval_streams: Any
+    strategy: "Strategy", first: Any, labels: Sequence[set[Any]], eval_streams: Any
 ) -> None:
     """`first` is the call's first experience, and `labels` are those of all its tasks."""
     reasons = {
@@ -62,21 +63,21 @@ def check_parts(
         raise ValueError(f"{type(strategy).__name__} cannot train: {' '.join(sorted(reasons))}")
 
 
-def _parts(strategy: "CheckedCalls") -> Iterator[Any]:
+def _parts(strategy: "Strategy") -> Iterator[Any]:
     yield from strategy.plugins
     yield from strategy.evaluator.metrics
 
 
 @cache
 def _adapted(cls: type) -> type:
-    for adapter in _ADAPTERS:
-        if issubclass(cls, adapter):
+    for ours in _SUBCLASSES:
+        if issubclass(cls, ours):
             return cls
-        if cls is adapter.__bases__[-1]:
-            return adapter
-        if issubclass(cls, adapter.__bases__[-1]):  # A subclass's own methods still come first.
+        if cls is ours.__bases__[-1]:
+            return ours
+        if issubclass(cls, ours.__bases__[-1]):  # A subclass's own methods still come first.
             members = {"__module__": cls.__module__, "__reduce__": _reduce}
-            return type(cls.__name__, (cls, adapter), members)
+            return type(cls.__name__, (cls, ours), members)
     return cls
 
 

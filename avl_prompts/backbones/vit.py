@@ -1,8 +1,7 @@
 """A frozen timm ViT that takes prompt tokens and edits to its layers."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 import torch
@@ -13,7 +12,7 @@ from avl_prompts.backbones.block import block_activations, run_block, site_shape
 from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
 from avl_prompts.backbones.frozen import Frozen, probe_image
 from avl_prompts.backbones.loading import load_vit
-from avl_prompts.backbones.memo import BatchMemo
+from avl_prompts.backbones.memo import FeatureStore
 from avl_prompts.backbones.patch_dropout import draw_rows, take_rows
 from avl_prompts.backbones.preprocess import preprocess_for
 from avl_prompts.backbones.rotary import Rotary, of_layer, take_with_places
@@ -65,7 +64,7 @@ class FrozenViT(Frozen):
         self.head_dim = site_shape(self.vit.blocks[0], "q")[1] // self.heads
         self.preprocess = preprocess_for(self.vit, test_crop).eval()
         self.compiled_sizes: set[int] = set()  # The batch sizes that run compiled.
-        self._memo = BatchMemo()
+        self.store = FeatureStore()
         # Its output on a fixed image. timm's own activation gives the second, if we changed it.
         self.probes: dict[Any, Tensor] = {None: self._checked_output()}
         self.activation: Any = None
@@ -88,51 +87,43 @@ class FrozenViT(Frozen):
         return self.vit.patch_embed.proj.weight.dtype
 
     def use_activation(self, activation: Any) -> None:
-        """One of the keys of `probes`."""
+        """Switch to an activation that is among the keys of `probes`."""
         if activation is not self.activation:
             use_activation(self.vit, activation)
             self.activation = activation
 
     def embed(self, images: Tensor) -> Tensor:
         """The images' class, register and patch tokens, with positions: (batch, tokens, width)."""
-        return self._memo.get("kept", images, self._all_tokens)
+        return self.store.get("kept", images, self._all_tokens)
 
     def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens of `embed`, and the query: the pooled feature of the unprompted backbone."""
         tokens = self._all_tokens(images)
-        query = self._memo.get("query", images, lambda _: self(tokens.detach()))
-        return self._memo.get("kept", images, lambda _: tokens), query
+        query = self.store.get("query", images, lambda _: self(tokens.detach()))
+        return self.store.get("kept", images, lambda _: tokens), query
 
     def hold(
         self, images: Tensor | None, query: Tensor | None = None, keep_patches: float = 1.0
     ) -> None:
-        """Compute this very batch's tokens and query at most once, until the next call.
+        """Compute this tensor's tokens and query at most once, until another is held.
 
         A `query` that is given is not computed at all. `embed` gives a random share
         `keep_patches` of this batch's patches, while its query is that of all.
         """
-        self._memo.hold(images)
-        if images is not None and query is not None:
-            self._memo.get("query", images, lambda _: query)
+        self.store.hold(images, query)
         if images is not None and keep_patches < 1:
             tokens = self._all_tokens(images)
             rows = draw_rows(tokens, self.vit.num_prefix_tokens, keep_patches)
             kept = (take_rows if self.rotary is None else take_with_places)(tokens, rows)
-            self._memo.get("kept", images, lambda _: kept)
+            self.store.get("kept", images, lambda _: kept)
 
-    @contextmanager
-    def holding(self, images: Tensor, query: Tensor | None) -> Iterator[None]:
-        """`hold`, after which the batch that was in hand is so again."""
-        outer, self._memo = self._memo, BatchMemo()
-        try:
-            self.hold(images, query)
-            yield
-        finally:
-            self._memo = outer
-
-    def held_query(self, images: Tensor) -> Tensor | None:
-        """None unless it is known for this very batch, which a plugin may have changed since."""
-        return self._memo.known("query", images)
+    def setup(self) -> Hashable:
+        """A value that changes if the backbone is moved, changed or set up differently."""
+        weights = tuple((weight.data_ptr(), weight._version) for weight in self.buffers())
+        preprocess = self.preprocess
+        resizing = preprocess.size, preprocess.test_crop, preprocess.interpolation
+        autocast = torch.is_autocast_enabled(preprocess.mean.device.type)
+        return weights, resizing, autocast, self.activation
 
     def patches(self, tokens: Tensor) -> Tensor:
         """The patch tokens among those of `embed`, without the class and register tokens."""
@@ -182,7 +173,7 @@ class FrozenViT(Frozen):
             )
 
     def _all_tokens(self, images: Tensor) -> Tensor:
-        return self._memo.get("tokens", images, self._embed)
+        return self.store.get("tokens", images, self._embed)
 
     def _embed(self, images: Tensor) -> Tensor:
         patches = self.vit.patch_embed(self.preprocess.normalised(images).to(self.dtype))

@@ -1,9 +1,11 @@
-"""The bases of plugins that have options and state, and of those that work in stages."""
+"""The base classes of this library's plugins, and the preview of a task's end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
+import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
 from torch import Tensor
@@ -12,6 +14,8 @@ from avl_prompts.config import options as config
 from avl_prompts.config.plugins import StageOptions
 from avl_prompts.data.experiences import is_online
 from avl_prompts.distributed import shard_of
+from avl_prompts.passes import store_of
+from avl_prompts.snapshot import Snapshot
 from avl_prompts.view import Clock, StrategyView
 
 
@@ -122,3 +126,26 @@ class StagedPlugin(StatefulPlugin):
         self.consolidate(strategy, num_workers)
         self.consolidations += 1
         self.stage_updates = 0
+
+
+@contextmanager
+def as_if_ended(strategy: StrategyView, workers: int) -> Iterator[None]:
+    """Within it, the model is the one that the task would leave if it ended now.
+
+    A plugin that changes the model's predictions at the end of a task takes part by having
+    `unfinished`, which is true until then, and `finish_task(strategy, workers)`. On exit, all that
+    it did is undone.
+    """
+    plugins = [plugin for plugin in strategy.plugins if getattr(plugin, "unfinished", False)]
+    if not plugins:
+        yield
+        return
+    snapshot = Snapshot([strategy.model, *plugins], strategy.device, skip=[strategy])
+    try:
+        with store_of(strategy).previewing():
+            with torch.enable_grad():
+                for plugin in plugins:
+                    plugin.finish_task(strategy, workers)
+            yield
+    finally:
+        snapshot.restore()

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts.config.plugins import StatisticsOptions
+from avl_prompts.data.experiences import is_online
 from avl_prompts.distributed import shard_of
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics, check_memory
 from avl_prompts.models.feature_model import FeatureModel
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
-from avl_prompts.passes import ImageSet, memo_of
-from avl_prompts.plugins.base import StatefulPlugin
-from avl_prompts.plugins.preview import as_if_ended
+from avl_prompts.passes import ImageSet, store_of
+from avl_prompts.plugins.base import StatefulPlugin, as_if_ended
+from avl_prompts.snapshot import Journal
 from avl_prompts.view import StrategyView
 
 
@@ -43,6 +44,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
         # A user's module knows no `training_logits`, so it has its own layer back while it trains.
         self._set_aside: SolvedHead | None = None
         self._evaluation = ExitStack()
+        self._journal = Journal("gram", "projection")
 
     def join(self, strategy: StrategyView) -> None:
         self.attach(strategy.model)
@@ -90,6 +92,8 @@ class ClassStatisticsPlugin(StatefulPlugin):
         if (statistics := self.statistics(strategy)) is None:
             statistics = self.attach(strategy.model, self._shape(strategy)).statistics
             self._step_aside(strategy.model)
+        # On a stream, a rollback would otherwise copy the Gram matrix before every step.
+        self._journal.follow(statistics if is_online(strategy.experience) else None)
         follows = self.options.correct_drift and not statistics.is_empty
         self._before = current_version(strategy.model, self.options.head) if follows else {}
         self.unfinished = True
@@ -105,6 +109,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
         self._set_aside = None
 
     def before_eval(self, strategy: StrategyView, num_workers: int = 0, **kwargs: Any) -> None:
+        self._journal.release()  # Solving needs the memory.
         if self._set_aside is not None:
             self._evaluation.close()  # The last evaluation may have raised.
             self._evaluation.enter_context(as_if_ended(strategy, num_workers))
@@ -125,11 +130,11 @@ class ClassStatisticsPlugin(StatefulPlugin):
             done = sum(len(labels) for labels, *_ in parts)
             parts += images[done:count].map(head_inputs(model, head, before, {}))
             labels, old, new = map(torch.cat, zip(*parts, strict=True))
-            solved.statistics.follow_drift(old, new)
-            solved.update(new, labels)
+            self._journal.apply(solved.statistics.follow_drift, old, new)
+            self._journal.apply(solved.update, new, labels)
             images = images[count:]
         for labels, features in images.map(head_inputs(model, head, {})):
-            solved.update(features, labels)
+            self._journal.apply(solved.update, features, labels)
         if not solved.statistics.sums.isfinite().all():
             raise FloatingPointError("The features for the class statistics are not finite")
 
@@ -140,7 +145,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
 
     def _measured(self, strategy: StrategyView, before: Version) -> list[list[Tensor]]:
         """The labels and the old and new features that the drift limit has left, if they hold."""
-        drift = memo_of(strategy).drift
+        drift = store_of(strategy).drift
         if drift is None or self.options.head != "head" or has_moved(strategy.model, drift.after):
             return []
         same_start = all(torch.equal(value, before[name]) for name, value in drift.before.items())

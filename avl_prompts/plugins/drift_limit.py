@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avl_prompts.backbones.memo import Drift
 from avl_prompts.config.plugins import DriftLimitOptions
 from avl_prompts.data.experiences import item_labels
 from avl_prompts.distributed import Shard
 from avl_prompts.models.probing import evaluating, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
-from avl_prompts.passes import Drift, ImageSet, memo_of
+from avl_prompts.passes import ImageSet, store_of
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.view import StrategyView
 
@@ -74,7 +75,7 @@ class DriftLimit(StatefulPlugin):
             kept *= share
             _pull_back(model, before, share)
         labels = torch.cat([shard.gather(labels) for _, labels, shard in batches])
-        memo_of(strategy).drift = Drift(before, current_version(model, "head"), labels, old, new)
+        store_of(strategy).drift = Drift(before, current_version(model, "head"), labels, old, new)
         return {"Move": move, "Kept": kept}
 
 

@@ -1,1 +1,1 @@
-"""The Avalanche template behind every strategy."""
+"""The strategies' base classes: `base` has `train` and `eval`, and `template` has the step."""

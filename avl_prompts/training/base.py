@@ -1,33 +1,49 @@
-"""The constructor that the prompt methods and the baselines share, so that they are comparable."""
+"""What the prompt methods and the baselines share, so that their results are comparable."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from avalanche.training.plugins import BiCPlugin
+from avalanche.training.templates.base import _group_experiences_by_stream
 from avalanche.training.templates.base_sgd import PeriodicEval
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from avl_prompts.adapters.support import adapt_parts
-from avl_prompts.backbones.hardware import resolve_device, resolve_dtype
+from avl_prompts import distributed
+from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attributes
+from avl_prompts.backbones.hardware import as_current, resolve_device, resolve_dtype, to_device
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.config.training import TrainingOptions
 from avl_prompts.data.augment import CropAndFlip
+from avl_prompts.data.experiences import is_online, with_attributes
+from avl_prompts.data.loader import BatchLoader
 from avl_prompts.data.reader import ImageReader
-from avl_prompts.evaluation.evaluator import make_evaluator, silent_evaluator
-from avl_prompts.optimizers import adam
-from avl_prompts.plugins.base import StatefulPlugin
-from avl_prompts.training.calls import CheckedCalls
-from avl_prompts.training.class_names import ClassNames
-from avl_prompts.training.keywords import adopt_keywords, avalanche_keywords
-from avl_prompts.training.numerics import StepGuard
-from avl_prompts.training.periodic import StreamPeriodicEval
-from avl_prompts.training.seen_classes import SeenClasses
+from avl_prompts.evaluation.evaluator import make_evaluator, new_metrics, silent_evaluator
+from avl_prompts.models.feature_model import FeatureModel
+from avl_prompts.models.learning import learning
+from avl_prompts.optimizers import adam, gradients, optimized
+from avl_prompts.plugins.base import StatefulPlugin, as_if_ended
+from avl_prompts.training.intake import ClassNames, each_experience, for_evaluation, for_training
+from avl_prompts.training.keywords import adopt_keywords, avalanche_keywords, check_call_keywords
+from avl_prompts.training.online import StreamPeriodicEval, check_online, of_one_kind
+from avl_prompts.training.seen_classes import Labels, SeenClasses, masked_cross_entropy
+
+if TYPE_CHECKING:
+    from avalanche.training.templates import SupervisedTemplate as _Template
+else:
+    _Template = object  # Each strategy names its own Avalanche template among its bases.
+
+Task = tuple[Any, Labels | None]
+"""An experience and its labels. Those of an online sub-experience are not known in advance."""
 
 _DEFAULT: Any = object()
+_FIRST_LOSS_SCALE = 2.0**10  # torch's 2**16 would skip the first steps, and a task may have few.
 
 
-class Strategy(CheckedCalls):
+class Strategy(_Template):
     """The shared base of all strategies. It comes before an Avalanche template in a class's bases.
 
     Its keywords are those that `PromptTemplate` describes, the fields of `Options`, and those of
@@ -38,6 +54,23 @@ class Strategy(CheckedCalls):
     default_optimizer: Callable[..., Optimizer] = staticmethod(adam)
     given: Mapping[str, Any] = {}
     """The options that the user has set."""
+    options: TrainingOptions
+    network: FeatureModel
+    """What is trained. It is `model`, except that iCaRL wraps it in a model of its own."""
+    optimizer: Optimizer
+    experience: Any
+    mbatch: Any
+    clock: Any
+    unmasked_output: Tensor
+    """An evaluation minibatch's logits, including those of the classes that do not compete."""
+    online = False
+    """Whether the latest call of `train` was given an online stream."""
+    mid_training = False
+    """Whether a call of `train` is under way."""
+    _default_augment: Augment | None = None
+    _STEP_VALUES: ClassVar[tuple[str, ...]] = ("mbatch", "mb_output", "loss")
+
+    # Construction
 
     def __init_subclass__(cls) -> None:
         own = vars(cls).get("__init__")
@@ -103,7 +136,9 @@ class Strategy(CheckedCalls):
             self._default_augment = (
                 None if {"min_crop_area", "flip"} & {*keywords} else self.augment
             )
-        self._guard = StepGuard(device, self.network.backbone.dtype)
+        in_fp16 = self.network.backbone.dtype == torch.float16
+        self._scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=in_fp16)
+        self._health = torch.zeros((), device=device)  # 0, and NaN once a step has failed.
         for index, plugin in enumerate(self.plugins):
             if type(plugin) is PeriodicEval:
                 self.plugins[index] = StreamPeriodicEval(plugin.eval_every, plugin.peval_mode)
@@ -141,3 +176,267 @@ class Strategy(CheckedCalls):
     @train_epochs.setter
     def train_epochs(self, epochs: int | None) -> None:
         self._train_epochs = epochs
+
+    @property
+    def needs_boundaries(self) -> str | None:
+        """What keeps the strategy from learning on online streams, as a user would name it."""
+        return self.options.needs_boundaries
+
+    # Training and evaluation
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """Train on each of the experiences in turn.
+
+        Tasks are all checked before the first step. An online stream is read only once, so each
+        sub-experience is checked when its turn comes.
+
+        Args:
+            experiences: An experience, or a stream or list of them.
+            eval_streams: The streams to evaluate on during training, as `eval_every` sets.
+            **kwargs: The loader's `num_workers`, `pin_memory`, `persistent_workers`, `shuffle` and
+                `drop_last`, and any keyword that a plugin's callback names.
+                `reset_optimizer_state=False` keeps the optimizer's state between tasks.
+
+        Returns:
+            The metrics of this call alone, by name.
+        """
+        check_call_keywords(kwargs, self.plugins)
+        adapt_parts(self)
+        with as_current(self.device), new_metrics(self.evaluator) as metrics:
+            try:
+                with self._recovery() as each, learning(self.network.identity):
+                    tasks = self._prepare_training(experiences, eval_streams)
+                    self._before_training(**kwargs)
+                    for self.experience, labels in each(tasks):
+                        self.begin_task(labels, **kwargs)
+                        self._train_exp(self.experience, self._eval_streams, **kwargs)
+                        self.end_task(**kwargs)
+                    self._after_training(**kwargs)
+            finally:
+                self.mid_training = False
+                self._train_cleanup()
+        return metrics
+
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        """Evaluate the model.
+
+        In the middle of a task, it scores the model that would result if the task ended now.
+
+        Args:
+            exp_list: An experience, or a stream or list of them.
+            **kwargs: The loader's `num_workers`, `pin_memory` and `persistent_workers`.
+
+        Returns:
+            The metrics of this call alone, by name. Accuracies are fractions.
+        """
+        check_call_keywords(kwargs, self.plugins)
+        adapt_parts(self)
+        experiences = list(each_experience(exp_list))
+        self.check_experiences(experiences)
+        experiences = list(for_evaluation(self, experiences))
+        self.classes.check_evaluation(experiences)
+        with (
+            as_current(self.device),
+            as_if_ended(self, kwargs.get("num_workers", 0)),
+            learning(None),
+            new_metrics(self.evaluator) as metrics,
+        ):
+            super().eval(experiences, **kwargs)
+        return metrics
+
+    def check_experiences(self, experiences: Sequence[Any]) -> None:
+        """A method's own checks, before the tasks are trained on or evaluated."""
+
+    def begin_task(self, labels: Labels | None, **kwargs: Any) -> None:
+        """Record the experience's classes, then build its loader and call the plugins."""
+        self._stop_training = False  # Avalanche would carry a stop in the last epoch over.
+        if labels is not None:
+            self.classes.add(labels, self.experience)
+        self._complete_experience()
+        self._before_training_exp(**kwargs)
+
+    def end_task(self, **kwargs: Any) -> None:
+        """Call the plugins, after the experience's last epoch."""
+        self._after_training_exp(**kwargs)
+
+    def _recovery(self) -> AbstractContextManager[Callable[[Iterable[Task]], Iterable[Task]]]:
+        """Deals with an exception in `train`. Its value is a function that iterates the tasks."""
+        raise NotImplementedError
+
+    def _prepare_training(self, experiences: Any, eval_streams: Any) -> Iterable[Task]:
+        """Check and convert what `train` was given, and put the strategy in training mode."""
+        first, experiences = of_one_kind(each_experience(experiences))
+        self.online = is_online(first)
+        tasks: Iterable[Task]
+        if self.online:
+            check_online(self, eval_streams)
+            # The first is read now, so that it is refused before any callback.
+            _, experiences = of_one_kind(for_training(self, experiences))
+            tasks, labels = ((experience, None) for experience in experiences), []
+            eval_streams = eval_streams or []
+        else:
+            experiences = list(experiences)
+            self.check_experiences(experiences)
+            experiences = list(for_training(self, experiences))
+            labels = self.classes.check_training(experiences)
+            tasks = zip(experiences, labels, strict=True)
+        check_parts(self, first, labels, eval_streams)
+        self._eval_streams = _group_experiences_by_stream(
+            [experiences] if eval_streams is None else eval_streams
+        )
+        self.mid_training = self.is_training = True
+        self.model.train().to(self.device)
+        return tasks
+
+    def _before_eval_exp(self, **kwargs: Any) -> None:
+        self._complete_experience()
+        super()._before_eval_exp(**kwargs)
+
+    def _complete_experience(self) -> None:
+        if needs_attributes(self):
+            self.experience = with_attributes(self.experience)
+
+    def _save_train_state(self) -> dict[str, Any]:
+        """Avalanche's evaluation drops the training step's values, which later plugins read."""
+        step = {name: getattr(self, name) for name in self._STEP_VALUES}
+        return super()._save_train_state() | {"step": step}
+
+    def _load_train_state(self, state: dict[str, Any]) -> None:
+        super()._load_train_state(state)
+        for name, value in state["step"].items():
+            setattr(self, name, value)
+
+    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
+        return self.model if model is None else model
+
+    # Minibatches
+
+    def make_train_dataloader(
+        self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
+    ) -> None:
+        # Avalanche's own reads task labels to rebalance the batches, or ignores `collate_fn`.
+        self.dataloader = BatchLoader(
+            self.adapted_dataset,
+            self.train_mb_size,
+            training=True,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            **self._loader_options(**kwargs),
+        )
+        if len(self.dataloader) == 0:
+            raise ValueError(
+                "With drop_last=True, this experience does not fill one minibatch. Lower "
+                "train_mb_size, or pass drop_last=False."
+            )
+
+    def make_eval_dataloader(self, **kwargs: Any) -> None:
+        options = self._loader_options(**kwargs)
+        self.dataloader = BatchLoader(self.adapted_dataset, self.eval_mb_size, **options)
+
+    def _loader_options(
+        self,
+        num_workers: int = 0,
+        pin_memory: bool | None = None,
+        persistent_workers: bool = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        return {
+            "num_workers": num_workers,
+            "pin_memory": self.device.type == "cuda" if pin_memory is None else pin_memory,
+            "persistent_workers": persistent_workers and num_workers > 0,
+        }
+
+    def _unpack_minibatch(self) -> None:
+        streaming = self.online and self.is_training
+        if streaming:
+            self.classes.check_batch(self.mb_y)
+        self.mbatch = [to_device(part, self.device) for part in self.mbatch]
+        self.mbatch[0] = self._prepared(self.mbatch[0])
+        self.mbatch[1] = self.mbatch[1].long()
+        if streaming:
+            self.classes.add_batch(distributed.shard_of(self).gather(self.mb_y))
+
+    def _prepared(self, images: Tensor) -> Tensor:
+        twice = self.experience.is_augmented and self.augment is self._default_augment
+        if not self.is_training or self.augment is None or twice:
+            return self.preprocess(images)
+        with distributed.own_random_state(self.device, self.clock.train_iterations):
+            return self.preprocess(images, self.augment)
+
+    # The parts of a step
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        if not self.model.training:  # RWalk and BiC leave it in evaluation mode.
+            self.model.train()
+        super()._before_forward(**kwargs)
+
+    def criterion(self) -> Tensor:
+        return super().criterion() if self.is_training else self._eval_loss
+
+    def backward(self) -> None:
+        """In fp16 the loss is scaled, and the gradients are unscaled before plugins see them."""
+        scaler = self._scaler
+        if scaler.is_enabled():
+            for parameter in optimized(self.optimizer):
+                if parameter.grad is not None:  # A plugin has run a backward pass of its own.
+                    parameter.grad = scaler.scale(parameter.grad)
+        scaler.scale(self.loss).backward(retain_graph=self.retain_graph)
+        self._share_gradients()
+        scaler.unscale_(self.optimizer)
+
+    def optimizer_step(self) -> None:
+        """Clip the gradients and update the weights, without waiting for the device.
+
+        From the first non-finite step on, no gradient reaches the weights or the optimizer's
+        state, and `_check_finite` raises at the end of the epoch. In fp16 a gradient that
+        overflows is no fault: its step is skipped, and the loss's scale is halved.
+        """
+        optimizer = self.optimizer
+        norm = nn.utils.clip_grad_norm_(optimized(optimizer), self.max_grad_norm or math.inf)
+        if self._scaler.is_enabled():
+            self._watch(self.loss)
+            self._scaler.step(optimizer)
+            self._scaler.update()
+            return
+        self._watch(self.loss.detach() + norm)
+        failed = self._health.isnan()
+        if getattr(optimizer, "_step_supports_amp_scaling", False):  # A fused one can skip a step.
+            optimizer.found_inf = failed.float()  # type: ignore[attr-defined]
+        else:
+            for gradient in gradients(optimizer):
+                gradient.masked_fill_(failed, 0)
+        optimizer.step()
+        vars(optimizer).pop("found_inf", None)
+
+    def _share_gradients(self) -> None:
+        """Average the gradients over the processes, in a strategy that can have several."""
+
+    def _known_tasks(self) -> Tensor | None:
+        return self.mb_task_id if self.classes.scenario == "task" else None
+
+    def _masked_logits(self, logits: Tensor) -> Tensor:
+        """An evaluation minibatch's logits, with -inf for the classes that do not compete."""
+        for plugin in self.plugins:
+            if isinstance(plugin, BiCPlugin):
+                logits = plugin.bias_forward(logits)
+        self.unmasked_output = logits
+        mask = self.classes.evaluation_mask(self._known_tasks()).expand_as(logits)
+        # The loss also covers an image's own class, so that it is finite for tasks yet to come.
+        own = mask.scatter(1, self.mb_y[:, None], True)
+        self._eval_loss = masked_cross_entropy(logits, self.mb_y, own)
+        self._watch(self._eval_loss)
+        return logits.masked_fill(~mask, -torch.inf)
+
+    def _watch(self, value: Tensor) -> None:
+        """Note on the device whether `value` is finite."""
+        self._health += 0 * (value.detach().sum() if value.ndim else value.detach())
+
+    def _check_finite(self) -> None:
+        finite = torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()])
+        if self._health.isnan() | ~finite.all() or self._scaler.get_scale() < 1:
+            self._health.zero_()
+            in_fp16 = " fp16 overflows more easily than bf16 and fp32." * self._scaler.is_enabled()
+            raise FloatingPointError(
+                "Stopped on a non-finite loss, gradient or weight. Look for NaN or infinite "
+                f"values in the images, and try a lower learning rate or plugin weight.{in_fp16}"
+            )

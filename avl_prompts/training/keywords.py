@@ -1,7 +1,7 @@
-"""Turn the keywords of a subclass's constructor into options, and find Avalanche's keywords."""
+"""The keywords of a strategy's constructor, and those of `train` and `eval`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field, make_dataclass
 from functools import partial, wraps
 from types import NoneType, UnionType
@@ -11,10 +11,32 @@ from avl_prompts.config.options import is_plain
 
 _NOT_OPTIONS = {"num_classes", "class_names", "backbone", "augment", "optimizer", "plugins"}
 _NOT_OPTIONS |= {"evaluator", "eval_every", "peval_mode"}
+_CALL_KEYWORDS = {
+    "drop_last",
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "reset_optimizer_state",
+    "shuffle",
+}
+
+
+def check_call_keywords(keywords: Iterable[str], plugins: Sequence[Any]) -> None:
+    """Refuse a keyword of `train` or `eval` that nothing names. Avalanche would ignore it."""
+    unknown = set(keywords) - _CALL_KEYWORDS
+    for plugin in plugins if unknown else ():
+        for name in dir(plugin):
+            if name.startswith(("before_", "after_")) and callable(hook := getattr(plugin, name)):
+                unknown -= set(inspect.signature(hook).parameters)
+    if unknown:
+        raise TypeError(
+            f"Unknown keywords {sorted(unknown)}. The strategy takes {sorted(_CALL_KEYWORDS)}, "
+            "and any that a plugin's callbacks name."
+        )
 
 
 def avalanche_keywords(strategy: type) -> frozenset[str]:
-    """Those that the Avalanche classes among its bases name, and that we do not set."""
+    """The keywords of the strategy's Avalanche bases, except the model and the loss."""
     bases: list[Any] = [
         base for base in strategy.__mro__ if base.__module__.startswith("avalanche")
     ]

@@ -1,11 +1,8 @@
-"""Save a strategy's whole state to a checkpoint, and load it again."""
+"""A prompt strategy's state: what a checkpoint holds, and what an exception restores."""
 
 import inspect
-import warnings
-from collections.abc import Collection
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from avalanche.training.plugins import EvaluationPlugin
@@ -13,152 +10,81 @@ from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor
 
-from avl_prompts import distributed
 from avl_prompts.backbones.identity import identify
 from avl_prompts.evaluation.history import load_metric_state, metric_state
 from avl_prompts.heads.solved import solution_of
-from avl_prompts.models.prompt_model import PromptModel
-from avl_prompts.optimizers import OptimizerState, unnamed
+from avl_prompts.optimizers import unnamed
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.snapshot import Snapshot
-from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
-from avl_prompts.storage.files import sole_writer
-from avl_prompts.storage.upgrades import by_class_name
-from avl_prompts.training.base import Strategy
-from avl_prompts.training.compatibility import check_fits, inherit_options, stored_settings
+from avl_prompts.training.base import Task
+from avl_prompts.training.compatibility import stored_settings
+
+if TYPE_CHECKING:
+    from avl_prompts.training.template import PromptTemplate
+
+    Saves = PromptTemplate  # The name under which `compatibility` imports it.
 
 
-class Saves(Strategy):
-    model: PromptModel
-    clock: Any
+def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
+    """All that a checkpoint holds. The tensors are the strategy's own, and not copies."""
+    model, device, named = strategy.model, strategy.device, named_parameters(strategy)
+    names = strategy.names.given if strategy.options.TAKES_CLASS_NAMES else strategy.class_names
+    random = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        random[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return {
+        "backbone": identify(model),
+        "class_names": names,
+        "found_names": strategy.names.found,
+        "images": strategy.reader.state_dict(),
+        "num_classes": model.head.out_features,
+        "settings": stored_settings(strategy),
+        "weights": model.state_dict(),
+        **solution_of(model.head),
+        "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
+        "classes": strategy.classes.state_dict(),
+        "plugins": {name: plugin.state_dict() for name, plugin in strategy.saved_plugins.items()},
+        "unsaved_plugins": [type(p).__name__ for p in strategy.plugins if _loses_state(p)],
+        "optimizer": strategy.optimizer_state.collect(strategy.optimizer, named),
+        "metrics": metric_state(strategy.evaluator),
+        "clock": {name: n for name, n in vars(strategy.clock).items() if isinstance(n, int)},
+        "random": random,
+        "loss_scale": strategy._scaler.state_dict(),
+    }
 
-    def save(self, folder: str | Path, extra: Any = None) -> None:
-        """Write a checkpoint with everything that training needs to continue, except the backbone.
 
-        Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
+def load_state_dict(strategy: "PromptTemplate", state: dict[str, Any]) -> None:
+    others = unnamed(strategy.optimizer, named_parameters(strategy))
+    strategy.model.restore(state["weights"])
+    for name, parameter in strategy.model.named_parameters():
+        parameter.requires_grad_(name not in state["frozen"]).grad = None
+    strategy.classes.load_state_dict(state["classes"])
+    if not strategy.options.TAKES_CLASS_NAMES:
+        strategy.class_names = state["class_names"]
+    strategy.names.found = state["found_names"]
+    strategy.reader.load_state_dict(state["images"])
+    for name, plugin in strategy.saved_plugins.items():
+        plugin.load_state_dict(state["plugins"][name])
+        if isinstance(plugin, StatefulPlugin):
+            plugin.resume(strategy)
+    named, same_rate = named_parameters(strategy), state["settings"]["options"]["lr"] == strategy.lr
+    strategy.optimizer_state.load(strategy.optimizer, named, others, state["optimizer"], same_rate)
+    load_metric_state(strategy.evaluator, state["metrics"])
+    vars(strategy.clock).update(state["clock"])
+    torch.set_rng_state(state["random"]["cpu"])
+    if (device := strategy.device).type in state["random"].keys() - {"cpu"}:
+        torch.get_device_module(device).set_rng_state(state["random"][device.type], device)
+    if state["loss_scale"]:
+        strategy._scaler.load_state_dict(state["loss_scale"])
 
-        Args:
-            folder: Where to write. An earlier checkpoint there is replaced atomically.
-            extra: Your own tensors, numbers and strings, in lists and dictionaries.
-        """
-        if self.mid_training:
-            raise RuntimeError(
-                "Cannot save part-way through a call of train: the state is incomplete. "
-                "Save between calls, such as on slices of a long stream."
-            )
-        state = self._state() | {"extra": extra}
-        if state["unsaved_plugins"]:
-            warnings.warn(
-                f"The state of {', '.join(state['unsaved_plugins'])} is not saved, because it has "
-                "no state_dict and load_state_dict methods. To go on without that state, load "
-                "will need allow=.",
-                stacklevel=2,
-            )
 
-        def write() -> None:
-            with sole_writer(path := Path(folder).expanduser()):
-                write_checkpoint(path, state)
-
-        distributed.on_main(write)
-
-    def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
-        """Restore the strategy and torch's random state from a checkpoint, to continue training.
-
-        The strategy must have been built as the saved one was, except that it may have more classes
-        and a larger pool. If the checkpoint is refused, the strategy is unchanged.
-
-        Args:
-            folder: A checkpoint's folder, or a run's.
-            allow: The names of training options that differ from the checkpoint's on purpose, such
-                as "lr".
-
-        Returns:
-            The `extra` that was passed to `save`.
-        """
-        state = distributed.on_main(lambda: read_checkpoint(folder))
-        snapshot = Snapshot([self, *self.plugins], self.device, skip=self.caches)
-        try:
-            allow = [allow] if isinstance(allow, str) else allow
-            inherit_options(self, state["settings"], allow)
-            activation = check_fits(self, state, allow)
-            self._load_state(state)
-            self.model.backbone.use_activation(activation)
-        except BaseException:
-            snapshot.restore()
-            raise
-        return state["extra"]
-
-    @property
-    def saved_plugins(self) -> dict[str, Any]:
-        """Those that a checkpoint holds, by their names there."""
-        saved = [plugin for plugin in self.plugins if hasattr(plugin, "state_dict")]
-        return by_class_name((type(plugin).__name__, plugin) for plugin in saved)
-
-    @cached_property
-    def optimizer_state(self) -> OptimizerState:
-        return OptimizerState()
-
-    def _state(self) -> dict[str, Any]:
-        model, device = self.model, self.device
-        return {
-            "backbone": identify(model),
-            "class_names": self.names.given if self.options.TAKES_CLASS_NAMES else self.class_names,
-            "found_names": self.names.found,
-            "images": self.reader.state_dict(),
-            "num_classes": model.head.out_features,
-            "settings": stored_settings(self),
-            "weights": model.state_dict(),
-            **solution_of(model.head),
-            "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
-            "classes": self.classes.state_dict(),
-            "plugins": {name: plugin.state_dict() for name, plugin in self.saved_plugins.items()},
-            "unsaved_plugins": [type(p).__name__ for p in self.plugins if _loses_state(p)],
-            "optimizer": self.optimizer_state.collect(self.optimizer, self._named_parameters()),
-            "metrics": metric_state(self.evaluator),
-            "clock": {name: n for name, n in vars(self.clock).items() if isinstance(n, int)},
-            "random": {"cpu": torch.get_rng_state()}
-            | (
-                {}
-                if device.type == "cpu"
-                else {device.type: torch.get_device_module(device).get_rng_state(device)}
-            ),
-            "loss_scale": self._guard.scaler.state_dict(),
-        }
-
-    def _load_state(self, state: dict[str, Any]) -> None:
-        others = unnamed(self.optimizer, self._named_parameters())
-        self.model.restore(state["weights"])
-        for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(name not in state["frozen"]).grad = None
-        self.classes.load_state_dict(state["classes"])
-        if not self.options.TAKES_CLASS_NAMES:
-            self.class_names = state["class_names"]
-        self.names.found = state["found_names"]
-        self.reader.load_state_dict(state["images"])
-        for name, plugin in self.saved_plugins.items():
-            plugin.load_state_dict(state["plugins"][name])
-            if isinstance(plugin, StatefulPlugin):
-                plugin.resume(self)
-        named, same_rate = self._named_parameters(), state["settings"]["options"]["lr"] == self.lr
-        self.optimizer_state.load(self.optimizer, named, others, state["optimizer"], same_rate)
-        load_metric_state(self.evaluator, state["metrics"])
-        vars(self.clock).update(state["clock"])
-        torch.set_rng_state(state["random"]["cpu"])
-        if (device := self.device).type in state["random"].keys() - {"cpu"}:
-            torch.get_device_module(device).set_rng_state(state["random"][device.type], device)
-        if state["loss_scale"]:
-            self._guard.scaler.load_state_dict(state["loss_scale"])
-
-    def _claim_optimizer_state(self) -> None:
-        if self.optimizer_state.waiting:
-            self.optimizer_state.claim(self.optimizer, self._named_parameters())
-
-    def _named_parameters(self) -> dict[str, Tensor]:
-        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
-        for owner, plugin in self.saved_plugins.items():
-            own = plugin.named_parameters() if isinstance(plugin, StatefulPlugin) else {}
-            parameters |= {f"{owner}.{name}": value for name, value in own.items()}
-        return parameters
+def named_parameters(strategy: "PromptTemplate") -> dict[str, Tensor]:
+    """The parameters of the model and of this library's plugins, by their names in a checkpoint."""
+    parameters: dict[str, Tensor] = dict(strategy.model.named_parameters())
+    for owner, plugin in strategy.saved_plugins.items():
+        own = plugin.named_parameters() if isinstance(plugin, StatefulPlugin) else {}
+        parameters |= {f"{owner}.{name}": value for name, value in own.items()}
+    return parameters
 
 
 def _loses_state(plugin: Any) -> bool:
@@ -167,3 +93,57 @@ def _loses_state(plugin: Any) -> bool:
         and not isinstance(plugin, EvaluationPlugin | PeriodicEval | Clock)
         and not all(map(inspect.isroutine, vars(plugin).values()))
     )
+
+
+class Rollback:
+    """Around a call of `train`: an exception restores the start of the current experience.
+
+    The first experience starts with the call, and the last ends with it. While the stream is asked
+    for its next experience, nothing is unfinished, so an exception there restores nothing.
+    """
+
+    def __init__(self, strategy: "PromptTemplate") -> None:
+        self._strategy = strategy
+        self._begun = 0
+        self._between_tasks = False
+
+    def __enter__(self) -> Callable[[Iterable[Task]], Iterator[Task]]:
+        self._remember()
+        return self._each
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and not self._between_tasks:
+            self._restore()
+        if error is not None and self._begun:
+            error.add_note(
+                f"The strategy has kept {self._begun - (not self._between_tasks)} "
+                "experience(s) of this call of train, and is as it was before the next one. "
+                "To continue, train from that next experience."
+            )
+        del self._start  # A traceback would keep its copies alive.
+
+    def _each(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        for task in tasks:
+            if self._begun:
+                self._remember()
+            self._begun, self._between_tasks = self._begun + 1, False
+            yield task
+            self._between_tasks = True
+        self._between_tasks = False
+
+    def _remember(self) -> None:
+        strategy = self._strategy
+        history = strategy.evaluator.all_metric_results  # It only grows, so it is not copied.
+        roots = [strategy, *strategy.plugins, *strategy.evaluator.metrics]
+        self._start = Snapshot(roots, strategy.device, skip=[history])
+        self._lengths = {name: len(steps) for name, (steps, _) in history.items()}
+
+    def _restore(self) -> None:
+        self._start.restore()
+        history = self._strategy.evaluator.all_metric_results
+        for name in list(history):
+            if name not in self._lengths:
+                del history[name]
+            else:
+                for column in history[name]:
+                    del column[self._lengths[name] :]

@@ -85,7 +85,7 @@ class SeenClasses:
         # A lone class needs a negative: the class before it, or for the very first, all others.
         runner_up = self._last_batch.topk(min(2, self.num_classes)).values[-1]
         since = runner_up.clamp(max=self._batches - self.recent_batches + 1)
-        self._current = self._last_batch >= since
+        torch.ge(self._last_batch, since, out=self._current)  # Every step reads the same tensor.
 
     def experience_of(self, tasks: Tensor) -> Tensor:
         """For each task label, the latest experience that taught it, or -1."""

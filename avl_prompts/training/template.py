@@ -1,9 +1,13 @@
-"""A prompt method's training step, as an Avalanche template."""
+"""How a prompt method trains: a task, an epoch and a step, and its checkpoints."""
 
+import warnings
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
+from avalanche.training.utils import trigger_plugins
 from torch import Tensor, nn
 
 from avl_prompts import distributed
@@ -14,18 +18,21 @@ from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
 from avl_prompts.models.prompt_model import PromptModel, built
-from avl_prompts.optimizers import add_parameters
-from avl_prompts.passes import ImageSet, TaskMemo
+from avl_prompts.optimizers import OptimizerState, add_parameters, gradients
+from avl_prompts.passes import ImageSet
 from avl_prompts.plugins.drift_limit import DriftLimit
-from avl_prompts.training.absent_classes import skipping_absent_classes
-from avl_prompts.training.numerics import optimized
-from avl_prompts.training.queries import QueryCache
-from avl_prompts.training.rollback import RollsBack
-from avl_prompts.training.saving import Saves
+from avl_prompts.snapshot import Snapshot
+from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
+from avl_prompts.storage.files import sole_writer
+from avl_prompts.storage.upgrades import by_class_name
+from avl_prompts.training.base import Strategy
+from avl_prompts.training.compatibility import check_fits, inherit_options
+from avl_prompts.training.online import skipping_absent_classes
+from avl_prompts.training.saving import Rollback, load_state_dict, named_parameters, state_dict
 from avl_prompts.training.seen_classes import TaskLoss
 
 
-class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
+class PromptTemplate(Strategy, SupervisedTemplate):
     """The Avalanche `SupervisedTemplate` from which every prompt method derives.
 
     It trains a `PromptModel` on a frozen backbone. To define a method, derive from it and set
@@ -57,16 +64,18 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
     model: PromptModel
     """The model that is being trained."""
     mb_output: Tensor
+    mb_method_loss: Tensor | float = 0.0
+    """The model's own term of the loss for the current minibatch, which `forward` computes."""
     loss: Tensor
     shard = Shard()
     """This process's rows of the current minibatch."""
-    task_memo: TaskMemo | None = None
-    _method_loss: Tensor | float = 0.0
+    _STEP_VALUES = (*Strategy._STEP_VALUES, "mb_method_loss")
+
+    # Construction
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
-        self.queries = QueryCache(self.options.query_cache_mb)
-        self.caches = [self.queries]
+        self.optimizer_state = OptimizerState()
         if self.options.compile:  # Other sizes are rare, and each would be compiled on its own.
             place = distributed.rank(), distributed.world_size()
             full = self.train_mb_size, self.eval_mb_size
@@ -110,17 +119,100 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         limit = self.options.drift_limit
         return plugins if limit is None else [DriftLimit(limit), *plugins]
 
-    def check_model_and_optimizer(
-        self, reset_optimizer_state: bool | None = None, num_workers: int = 0, **kwargs: Any
-    ) -> None:
+    def _check_distributed_training_compatibility(self) -> bool:
+        """Plugins do not need Avalanche's own distributed support, which is not used."""
+        return True
+
+    # A task
+
+    def _recovery(self) -> Rollback:
+        return Rollback(self)
+
+    def _before_training(self, **kwargs: Any) -> None:
+        distributed.share_random_state()
+        distributed.copy_from_main(self.model.parameters())
+        super()._before_training(**kwargs)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        """Avalanche's sequence, in which the model begins its task before the optimizer does."""
+        self._before_train_dataset_adaptation(**kwargs)
+        self.train_dataset_adaptation(**kwargs)
+        self._after_train_dataset_adaptation(**kwargs)
+        self.make_train_dataloader(**kwargs)
         if not self.online:
-            labels = self._labels.pop(0)
-            self.classes.add(labels, self.experience)
-            self.model.begin_experience({label for label, _ in labels})
-            self.model.read_experience(ImageSet.of_task(self, num_workers))
+            self.model.begin_experience({label for label, _ in self.classes.history[-1]})
+            self.model.read_experience(ImageSet.of_task(self, kwargs.get("num_workers", 0)))
+        self.check_model_and_optimizer(**kwargs)
+        trigger_plugins(self, "before_training_exp", **kwargs)
+
+    def train_dataset_adaptation(self, **kwargs: Any) -> None:
+        super().train_dataset_adaptation(**kwargs)
+        self._task_images = self.adapted_dataset  # Before a plugin adds to them or replaces them.
+        self.model.backbone.store.set_task(self.experience.dataset)
+
+    def check_model_and_optimizer(
+        self, reset_optimizer_state: bool | None = None, **kwargs: Any
+    ) -> None:
+        """Add the task's new parameters to the optimizer, and reset its state."""
         add_parameters(self.optimizer, self.model.parameters())
         if not self.online if reset_optimizer_state is None else reset_optimizer_state:
             self.optimizer_state.reset(self.optimizer)
+
+    def end_task(self, **kwargs: Any) -> None:
+        """The model finishes after the plugins. An exception here still rolls the task back."""
+        super().end_task(**kwargs)
+        if not self.online:
+            self.model.finish_experience(ImageSet.of_task(self, kwargs.get("num_workers", 0)))
+        self._forget_task()
+
+    def _train_cleanup(self) -> None:
+        super()._train_cleanup()
+        self._forget_task()
+
+    def _forget_task(self) -> None:
+        self._task_images, self.mb_method_loss = None, 0.0
+        self.model.backbone.store.set_task(None)
+
+    # An epoch and a step
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        is_later = self.options.TRAINS_FIRST_TASK_ONLY and self.clock.train_exp_counter
+        if is_later or not self.options.TAKES_STEPS:
+            return
+        for batch in self.dataloader:
+            if self._stop_training:
+                break
+            self.mbatch, unaugmented = batch, batch[0]
+            self._unpack_minibatch()
+            with self.model.backbone.store.holding(self.mb_x, self._fixed_queries(unaugmented)):
+                self._before_training_iteration(**kwargs)
+                self.training_step(**kwargs)
+                self._after_training_iteration(**kwargs)
+        self._check_finite()
+
+    def training_step(self, **kwargs: Any) -> None:
+        """One update, from the prepared minibatch on the device.
+
+        Loading, augmenting and counting steps stay outside. Unless a plugin or fp16 does, nothing
+        here reads a value from the device.
+        """
+        self.optimizer.zero_grad()
+        self.loss = self._make_empty_loss()
+
+        self._before_forward(**kwargs)
+        self._claim_optimizer_state()
+        self._choose_patches()
+        self.mb_output = self.forward()
+        self._after_forward(**kwargs)
+        self.loss += self.criterion()
+
+        self._before_backward(**kwargs)
+        self.backward()
+        self._after_backward(**kwargs)
+
+        self._before_update(**kwargs)
+        self.optimizer_step()
+        self._after_update(**kwargs)
 
     def forward(self) -> Tensor:
         """The minibatch's logits. In evaluation, those of classes that do not compete are -inf."""
@@ -128,7 +220,7 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         if self.is_training:
             counted = model.counters if model.training else ()
             with self.shard.counting([model.get_buffer(name) for name in counted]):
-                features, self._method_loss = model.training_features(self.mb_x)
+                features, self.mb_method_loss = model.training_features(self.mb_x)
             return model.training_logits(features)
         tasks = self._known_tasks()
         experience = None if tasks is None else self.classes.experience_of(tasks)
@@ -137,15 +229,8 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         )
 
     def criterion(self) -> Tensor:
-        loss, self._method_loss = super().criterion() + self._method_loss, 0.0
-        return loss
-
-    def _share_gradients(self) -> None:
-        if self.shard.ranks > 1:
-            self.loss = self.loss.detach()
-            gradients = [p.grad for p in optimized(self.optimizer) if p.grad is not None]
-            self.shard.average([self.loss, *gradients])
-            self.mb_output = self._for_metrics(self.mb_output.detach())
+        loss = super().criterion()
+        return loss + self.mb_method_loss if self.is_training else loss
 
     def optimizer_step(self) -> None:
         rows = self.model.head.parameters() if self.online else ()
@@ -153,46 +238,26 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
         with skipping_absent_classes(self.optimizer, rows):
             super().optimizer_step()
 
-    def training_epoch(self, **kwargs: Any) -> None:
-        try:
-            is_later = self.options.TRAINS_FIRST_TASK_ONLY and self.clock.train_exp_counter
-            if self.options.TAKES_STEPS and not is_later:
-                super().training_epoch(**kwargs)
-        finally:
-            self.model.backbone.hold(None)
-
     def eval_epoch(self, **kwargs: Any) -> None:
-        self.queries.follow(self.model.backbone)
-        try:
-            super().eval_epoch(**kwargs)
-        finally:
-            self.model.backbone.hold(None)
+        backbone, store = self.model.backbone, self.model.backbone.store
+        store.begin_evaluation(backbone.setup(), self.options.query_cache_mb)
 
-    def _check_distributed_training_compatibility(self) -> bool:
-        """Avalanche's warning is of its own, unused, support. Here a plugin needs none."""
-        return True
+        def compute_queries() -> Tensor:
+            return backbone.embed_and_query(self.mb_x)[1]
 
-    def _before_training(self, **kwargs: Any) -> None:
-        distributed.share_random_state()
-        distributed.copy_from_main(self.model.parameters())
-        super()._before_training(**kwargs)
-
-    def train_dataset_adaptation(self, **kwargs: Any) -> None:
-        super().train_dataset_adaptation(**kwargs)
-        self._task_images, self.task_memo = self.adapted_dataset, TaskMemo()
-
-    def _finish_experience(self, num_workers: int = 0, **kwargs: Any) -> None:
-        if not self.online:
-            self.model.finish_experience(ImageSet.of_task(self, num_workers))
-        self._task_images = self.task_memo = None
-
-    def _before_forward(self, **kwargs: Any) -> None:
-        super()._before_forward(**kwargs)
-        self._claim_optimizer_state()
-        # A plugin's own pass then repeats no query, and meets the same patches.
-        queries = self.model.backbone.held_query(self.mb_x)
-        with distributed.own_random_state(self.device, -1 - self.clock.train_iterations):
-            self.model.backbone.hold(self.mb_x, queries, self.options.keep_patches)
+        for batch in self.dataloader:
+            self.mbatch = batch
+            key = store.test_key(self.mb_x) if self.model.uses_query else None
+            self._unpack_minibatch()
+            queries = None if key is None else store.test_queries(key, compute_queries)
+            with store.holding(None if key is None else self.mb_x, queries):
+                self._before_eval_iteration(**kwargs)
+                self._before_eval_forward(**kwargs)
+                self.mb_output = self.forward()
+                self._after_eval_forward(**kwargs)
+                self.loss = self.criterion()
+                self._after_eval_iteration(**kwargs)
+        self._check_finite()
 
     def _unpack_minibatch(self) -> None:
         if distributed.world_size() > 1:
@@ -202,34 +267,106 @@ class PromptTemplate(RollsBack, Saves, SupervisedTemplate):
                     "without torchrun, or remove the plugin."
                 )
             self.shard = self.dataloader.shard
-        backbone = self.model.backbone
-        if backbone.compiled_sizes and self.device.type == "cuda":
+        if self.model.backbone.compiled_sizes and self.device.type == "cuda":
             torch.compiler.cudagraph_mark_step_begin()
-        images, reuses = self.mb_x, self.model.uses_query and not self.is_training
-        key = self.queries.key(images) if reuses else None
         super()._unpack_minibatch()
-        x = self.mb_x
-        if key is not None:
-            backbone.hold(x, self.queries.get(key, lambda: backbone.embed_and_query(x)[1]))
-        elif self.is_training and self.model.trains_on_fixed_queries:
-            backbone.hold(x, self._fixed_queries(images))
 
-    def _fixed_queries(self, images: Tensor) -> Tensor:
-        """Of the minibatch's unaugmented `images`. The first step computes the whole task's."""
-        loader, embed_and_query = self.dataloader, self.model.backbone.embed_and_query
+    def _fixed_queries(self, images: Tensor) -> Tensor | None:
+        """The queries of the minibatch's unaugmented `images`, if the model trains on those."""
+        if not self.model.trains_on_fixed_queries:
+            return None
+        loader, backbone = self.dataloader, self.model.backbone
         is_the_tasks = isinstance(loader, BatchLoader) and loader.source is self._task_images
-        if self.online or not is_the_tasks or self.task_memo is None:
-            return embed_and_query(images)[1]
-        if len(self.task_memo.known) < len(loader.source):
-            for _ in ImageSet.of_task(self, loader.num_workers).map(
-                lambda x: embed_and_query(x)[1:]
-            ):
+        if self.online or not is_the_tasks or backbone.store.task is not self.experience.dataset:
+            return backbone.embed_and_query(images)[1]
+        if not backbone.store.has_all_task_queries:  # The first step fills the store.
+            task = ImageSet.of_task(self, loader.num_workers)
+            for _ in task.map(lambda x: backbone.embed_and_query(x)[1:]):
                 pass
-        queries = self.task_memo.queries(loader.indices)
-        assert queries is not None
-        return queries
+        return backbone.store.task_queries(loader.indices)
+
+    def _choose_patches(self) -> None:
+        """Hold the images as the plugins left them, so that all passes read the same patches."""
+        backbone, x = self.model.backbone, self.mb_x
+        with distributed.own_random_state(self.device, -1 - self.clock.train_iterations):
+            backbone.hold(x, backbone.store.held_query(x), self.options.keep_patches)
+
+    def _share_gradients(self) -> None:
+        if self.shard.ranks > 1:
+            self.loss = self.loss.detach()
+            self.shard.average([self.loss, *gradients(self.optimizer)])
+            self.mb_output = self._for_metrics(self.mb_output.detach())
 
     def _for_metrics(self, logits: Tensor) -> Tensor:
         """From here on, logits and labels are those of all processes, so any metric is right."""
         self.mbatch[1:] = map(self.shard.gather, self.mbatch[1:])
         return self.shard.gather(logits)
+
+    # Checkpoints
+
+    def save(self, folder: str | Path, extra: Any = None) -> None:
+        """Write a checkpoint with everything that training needs to continue, except the backbone.
+
+        Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
+
+        Args:
+            folder: Where to write. An earlier checkpoint there is replaced atomically.
+            extra: Your own tensors, numbers and strings, in lists and dictionaries.
+        """
+        if self.mid_training:
+            raise RuntimeError(
+                "Cannot save part-way through a call of train: the state is incomplete. "
+                "Save between calls, such as on slices of a long stream."
+            )
+        state = state_dict(self) | {"extra": extra}
+        if state["unsaved_plugins"]:
+            warnings.warn(
+                f"The state of {', '.join(state['unsaved_plugins'])} is not saved, because it has "
+                "no state_dict and load_state_dict methods. To go on without that state, load "
+                "will need allow=.",
+                stacklevel=2,
+            )
+
+        def write() -> None:
+            with sole_writer(path := Path(folder).expanduser()):
+                write_checkpoint(path, state)
+
+        distributed.on_main(write)
+
+    def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
+        """Restore the strategy and torch's random state from a checkpoint, to continue training.
+
+        The strategy must have been built as the saved one was, except that it may have more classes
+        and a larger pool. If the checkpoint is refused, the strategy is unchanged.
+
+        Args:
+            folder: A checkpoint's folder, or a run's.
+            allow: The names of training options that differ from the checkpoint's on purpose, such
+                as "lr".
+
+        Returns:
+            The `extra` that was passed to `save`.
+        """
+        state = distributed.on_main(lambda: read_checkpoint(folder))
+        snapshot = Snapshot([self, *self.plugins], self.device)
+        try:
+            allow = [allow] if isinstance(allow, str) else allow
+            inherit_options(self, state["settings"], allow)
+            activation = check_fits(self, state, allow)
+            load_state_dict(self, state)
+            self.model.backbone.use_activation(activation)
+        except BaseException:
+            snapshot.restore()
+            raise
+        return state["extra"]
+
+    @property
+    def saved_plugins(self) -> dict[str, Any]:
+        """The plugins that a checkpoint holds, by their names there."""
+        saved = [plugin for plugin in self.plugins if hasattr(plugin, "state_dict")]
+        return by_class_name((type(plugin).__name__, plugin) for plugin in saved)
+
+    def _claim_optimizer_state(self) -> None:
+        """Give loaded state to the parameters that a plugin has only now added."""
+        if self.optimizer_state.waiting:
+            self.optimizer_state.claim(self.optimizer, named_parameters(self))

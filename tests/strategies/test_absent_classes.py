@@ -7,7 +7,7 @@ from helpers import Hooks, colour_benchmark, make
 from torch.testing import assert_close
 
 from avl_prompts import SinglePrompt
-from avl_prompts.training.absent_classes import skipping_absent_classes
+from avl_prompts.training.online import skipping_absent_classes
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (4,)])

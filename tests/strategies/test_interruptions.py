@@ -1,5 +1,7 @@
 """An exception in `train` takes its experience back."""
 
+import copy
+
 import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
@@ -7,6 +9,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import forgetting_metrics
 from avalanche_parts import PLUGINS, small, small_benchmark
 from helpers import FORGETTING, Hooks, colour_images
+from torch import nn
 from torch.testing import assert_close
 
 from avl_prompts import (
@@ -18,8 +21,10 @@ from avl_prompts import (
     GradientProjectionPlugin,
     PromptContrastPlugin,
     SinglePrompt,
+    StatefulPlugin,
     baselines,
     make_evaluator,
+    snapshot,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -121,6 +126,27 @@ def test_so_does_a_users_plugin():
     assert_close(learn(build, "after_update"), learn(build), rtol=0, atol=0)
 
 
+class Undeclared(Noisy, StatefulPlugin):
+    """Its `state_dict` leaves its state out."""
+
+
+class GrowingModel(L2P.Model):
+    def begin_experience(self, classes=()):
+        super().begin_experience(classes)
+        self.register_parameter(f"own{len(self._parameters)}", nn.Parameter(torch.randn(1)))
+
+
+class Growing(L2P):
+    Model = GrowingModel
+
+
+def test_so_does_what_no_state_dict_could_restore():
+    def build():
+        return small(Growing, lambda s: Undeclared(), max_grad_norm=None)
+
+    assert_close(learn(build, "after_update"), learn(build), rtol=0, atol=0)
+
+
 def test_the_model_predicts_and_saves_as_before_the_task(tmp_path):
     strategy = small(BestPrompt)
     strategy.train(BENCHMARK.train_stream[0])
@@ -150,6 +176,48 @@ def test_a_call_with_many_experiences_keeps_those_that_it_finished(online):
     assert "has kept 2 experience(s)" in caught.value.__notes__[0]
     strategy.train(stream[2:])
     assert_close(outcome(strategy), outcome(whole), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("most_replayed", [2, 64])
+@pytest.mark.parametrize("eval_every", [-1, 3])
+def test_a_streams_statistics_go_back_after_they_have_changed(
+    most_replayed, eval_every, monkeypatch
+):
+    monkeypatch.setattr(snapshot, "_MOST_REPLAYED", most_replayed)
+    stream = list(split_online_stream(BENCHMARK.train_stream, 4, seed=0))
+
+    def halve(strategy):  # A change that the statistics' plugin does not make.
+        if strategy.clock.train_exp_counter == 1:
+            strategy.model.head.statistics.gram.mul_(0.5)
+
+    def build():
+        hooks = Hooks(after_training_epoch=halve)
+        return small(BestPrompt, lambda s: hooks, eval_every=eval_every, peval_mode="iteration")
+
+    whole = build()
+    whole.train(stream, [BENCHMARK.test_stream])
+    expected = outcome(whole)
+    for kept in (1, 2, 4):
+        strategy = build()
+        interrupt(strategy, "after_training_exp", lambda s, n=kept: s.clock.train_exp_counter > n)
+        with pytest.raises(KeyboardInterrupt):
+            strategy.train(stream, [BENCHMARK.test_stream])
+        strategy.train(stream[kept:], [BENCHMARK.test_stream])
+        assert_close(outcome(strategy), expected, rtol=0, atol=0)
+
+
+def test_a_stream_does_not_copy_the_statistics_for_each_sub_experience(monkeypatch):
+    first, *rest = split_online_stream(BENCHMARK.train_stream, 4, seed=0)
+    strategy, copied = small(BestPrompt), []
+    strategy.train(first)
+    for owner, name in ((snapshot, "_remember_tensor"), (copy, "deepcopy")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda x, *a, real=real: copied.append(x) or real(x, *a))
+    strategy.train(rest[:2])
+    for experience in rest[2:]:
+        strategy.train(experience)
+    gram = strategy.model.head.statistics.gram
+    assert sum(torch.is_tensor(x) and x.data_ptr() == gram.data_ptr() for x in copied) == 1
 
 
 def test_a_stream_that_fails_between_two_experiences_loses_neither():

@@ -180,7 +180,7 @@ def test_the_loss_scale_saves_small_gradients_in_fp16_and_plugins_see_true_ones(
         torch.manual_seed(0)
         strategy = make(SinglePrompt, precision=precision, plugins=[hooks], train_mb_size=16)
         if scale:
-            strategy._guard.scaler._init_scale = scale
+            strategy._scaler._init_scale = scale
         strategy.train(colour_benchmark().train_stream[0])
         return found[0]
 
@@ -201,7 +201,7 @@ def test_fp16_skips_a_step_that_overflows_and_goes_on(method):
     strategy.train(colour_benchmark().train_stream[0])
     assert_close(weights[0], weights[1], atol=0, rtol=0)
     assert any(not torch.equal(w, weights[1][k]) for k, w in weights_of(strategy.model).items())
-    assert strategy._guard.scaler.get_scale() == 2**9
+    assert strategy._scaler.get_scale() == 2**9
 
 
 def test_an_fp16_run_resumes_exactly_and_stops_if_every_step_overflows(tmp_path):
@@ -219,7 +219,7 @@ def test_an_fp16_run_resumes_exactly_and_stops_if_every_step_overflows(tmp_path)
     resumed.load(tmp_path)
     resumed.train(stream[2])
     assert_close(weights_of(resumed.model), weights_of(whole.model), atol=0, rtol=0)
-    assert resumed._guard.scaler.get_scale() == 2**9
+    assert resumed._scaler.get_scale() == 2**9
     resumed.train_epochs = 6
     with pytest.raises(FloatingPointError, match="fp16 overflows"):
         resumed.train(stream[2])

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from avl_prompts import L2P, DualPrompt
 from avl_prompts.backbones import stack
-from avl_prompts.training.queries import QueryCache
+from avl_prompts.backbones.memo import FeatureStore
 
 
 def evaluated(strategy, stream):
@@ -70,10 +70,11 @@ def test_a_remembered_query_is_never_stale(change):
 
 
 def test_the_cache_keeps_the_latest_within_its_limit():
-    cache, computed = QueryCache(megabytes=1), []
+    store, computed = FeatureStore(), []
+    store.begin_evaluation(setup=None, megabytes=1)
     for key in [0, 1, 2, 3, 0, 4, 0, 1]:
-        cache.get(key, lambda key=key: computed.append(key) or torch.zeros(2**16))
-        assert cache.size <= 2**20
+        store.test_queries(key, lambda key=key: computed.append(key) or torch.zeros(2**16))
+        assert store.test_bytes <= 2**20
     assert computed == [0, 1, 2, 3, 4, 1]
 
 
