@@ -21,6 +21,16 @@ from .deploy.loading import load_model as load_model
 from .deploy.teaching import teach as teach
 from .evaluation.evaluator import make_evaluator as make_evaluator
 from .evaluation.metrics import PaperMetrics as PaperMetrics
+from .methods.clip.strategy import CLIPPrompt as CLIPPrompt
+from .methods.clip.strategy import ZeroShotCLIP as ZeroShotCLIP
+from .methods.coda.strategy import CODAPrompt as CODAPrompt
+from .methods.dualprompt.strategy import DualPrompt as DualPrompt
+from .methods.inflora.strategy import InfLoRA as InfLoRA
+from .methods.l2p.strategy import L2P as L2P
+from .methods.ranpac.strategy import RanPAC as RanPAC
+from .methods.simplecil.strategy import SimpleCIL as SimpleCIL
+from .methods.single.strategy import BestPrompt as BestPrompt
+from .methods.single.strategy import SinglePrompt as SinglePrompt
 from .models.blocks import LowRankChanges as LowRankChanges
 from .models.blocks import PerTask as PerTask
 from .models.blocks import Prefixes as Prefixes
@@ -32,16 +42,6 @@ from .plugins.base import StatefulPlugin as StatefulPlugin
 from .plugins.class_statistics import ClassStatisticsPlugin as ClassStatisticsPlugin
 from .plugins.contrast.plugin import PromptContrastPlugin as PromptContrastPlugin
 from .plugins.projection.plugin import GradientProjectionPlugin as GradientProjectionPlugin
-from .strategies import L2P as L2P
-from .strategies import BestPrompt as BestPrompt
-from .strategies import CLIPPrompt as CLIPPrompt
-from .strategies import CODAPrompt as CODAPrompt
-from .strategies import DualPrompt as DualPrompt
-from .strategies import InfLoRA as InfLoRA
-from .strategies import RanPAC as RanPAC
-from .strategies import SimpleCIL as SimpleCIL
-from .strategies import SinglePrompt as SinglePrompt
-from .strategies import ZeroShotCLIP as ZeroShotCLIP
 from .training.template import PromptTemplate as PromptTemplate
 from .view import StrategyView as StrategyView
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from avl_prompts import cli
+from avl_prompts import PromptTemplate, api, cli
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["avl_prompts.api", "avl_prompts.strategies", "pytest", "tyro"])
+CONTEXT.set_forkserver_preload([api.__name__, PromptTemplate.__module__, "pytest", "tyro"])
 _PATIENCE = 240
 
 

@@ -37,8 +37,7 @@ class TrainingOptions(Options):
 
     BACKBONE: ClassVar[str] = DEFAULT_BACKBONE
     PLUGINS: ClassVar[Mapping[str, str]] = {}
-    """The plugins that the strategy adds by itself, each with the option that turns it on or
-    off."""
+    """The plugins that the strategy adds by itself, each with the option that switches it."""
     PRESETS: ClassVar[Presets] = {}
     """The flags that each preset or named dataset sets for this method, by its name. "authors"
     and "authors DATASET" say how the method's authors read images, for the paper presets."""

@@ -19,7 +19,7 @@ from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import as_head
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics
-from avl_prompts.models.prompt_model import PromptModel, built
+from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
 from avl_prompts.text import printable
 
 Task = int | Literal["all"] | None
@@ -141,4 +141,6 @@ def _build(
         if name in specs
     }
     classes = state["class_names" if method.options.TAKES_CLASS_NAMES else "num_classes"]
-    return built(imported(method.model), backbone, classes, method.options.of(given), dtype)
+    return build_prompt_model(
+        imported(method.model), backbone, classes, method.options.of(given), dtype
+    )

@@ -147,7 +147,7 @@ class PromptModel(FeatureModel):
             raise ValueError(f"The checkpoint does not fit the model: {error}") from error
 
 
-def built(
+def build_prompt_model(
     model: type[PromptModel],
     backbone: str | nn.Module,
     classes: Any,

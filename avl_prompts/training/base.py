@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avl_prompts import distributed
-from avl_prompts.adapters.support import adapt_parts, check_parts, needs_attributes
+from avl_prompts.avalanche_support.support import adapt_parts, check_parts, needs_attributes
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype, to_device, using_device
 from avl_prompts.backbones.preprocess import Augment
 from avl_prompts.config.training import TrainingOptions

@@ -17,10 +17,11 @@ from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
-from avl_prompts.models.prompt_model import PromptModel, built
+from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
 from avl_prompts.optimizers import OptimizerState, add_parameters, gradients
 from avl_prompts.passes import ImageSet
 from avl_prompts.plugins.drift_limit import DriftLimit
+from avl_prompts.plugins.schedule import TaskSchedule
 from avl_prompts.snapshot import Snapshot
 from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
 from avl_prompts.storage.files import sole_writer
@@ -69,6 +70,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
     loss: Tensor
     shard = Shard()
     """This process's rows of the current minibatch."""
+    _has_schedule = False  # Whether its options have a `schedule` for `TaskSchedule` to follow.
     _STEP_VALUES = (*Strategy._STEP_VALUES, "mb_method_loss")
 
     # Construction
@@ -105,7 +107,9 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             backbone = load_vit(backbone, self.options.image_size)
             self.options = self.Options.at_width(backbone.embed_dim, self.given)
         distributed.join(self.device)
-        model = built(self.Model, backbone, classes, self.options, dtype).to(self.device)
+        model = build_prompt_model(self.Model, backbone, classes, self.options, dtype).to(
+            self.device
+        )
         distributed.copy_from_main(model.parameters())
         return model
 
@@ -116,6 +120,8 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         for kind in (imported(PLUGINS[name][1]) for name in self.options.USELESS_PLUGINS):
             if any(isinstance(plugin, kind) for plugin in plugins):
                 raise ValueError(f"{type(self).__name__} has nothing for {kind.__name__} to act on")
+        if self._has_schedule and self.options.values()["schedule"] != "constant":
+            plugins = [*plugins, TaskSchedule()]
         limit = self.options.drift_limit
         return plugins if limit is None else [DriftLimit(limit), *plugins]
 

@@ -58,6 +58,7 @@ def test_the_logits_are_open_clips_on_openais_weights():
         rtol=0,
     )
 
+    options["backbone"] = clip
     blank, uniform = (
         make(CLIPPrompt, image_prompt_start=start, **options).model.features(pixels)
         for start in ("blank", "uniform")

@@ -18,7 +18,7 @@ from helpers import (
 from torch.testing import assert_close
 
 from avl_prompts import SinglePrompt, baselines
-from avl_prompts.adapters.plugins import BiCPlugin
+from avl_prompts.avalanche_support.plugins import BiCPlugin
 
 BUFFERED = [baselines.Replay, baselines.DERPlusPlus, baselines.BiC, baselines.ICaRL, baselines.AGEM]
 ALL = [baselines.Naive, baselines.EWC, baselines.LwF, *BUFFERED, baselines.JointTraining]

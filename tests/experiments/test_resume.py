@@ -19,8 +19,9 @@ from avl_prompts.storage.files import sole_writer
 STREAM = "--scenario task-free --epochs 4 --save-every 5 --consolidate-every 4"
 BEST = "best --statistics.size 32 --prompts.min-first-task 0"
 UNTRAINED = ("zero-shot", "simplecil")
+PROJECTED = ("l2p-pgp", "clip-pgp", "single-pgp")  # Later entries project these models too.
 RUNS = [
-    *(method for method in PROMPT_NAMES if method not in ("best", "ranpac", *UNTRAINED)),
+    *(name for name in PROMPT_NAMES if name not in ("best", "ranpac", *UNTRAINED, *PROJECTED)),
     "ranpac --statistics.size 32",
     f"{BEST} --prompts.drift-limit 0.001 --prompts.schedule cosine",
     f"{BEST} --projection.threshold 0.6 --contrast.weight 1 {STREAM}",

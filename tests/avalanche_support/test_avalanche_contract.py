@@ -54,12 +54,11 @@ REFUSED = {
     **dict.fromkeys(("MIRPlugin", "RWalkPlugin"), frozenset({"ICaRL", *NO_LATER_STEPS})),
     "BiCPlugin": {"ICaRL", "BiC", "Replay", *SOLVED},
     "CWRStarPlugin": {"SimpleCIL", "ICaRL", *SOLVED, *CLIPS},
-    "EWCPlugin": {"ICaRL"},
+    "MASPlugin": {"SimpleCIL"},
+    "EWCPlugin": {"ICaRL", "SimpleCIL"},
     "ReplayPlugin": {"BiC", "Replay"},
 }
 WORKING = [name for name in PLUGINS if "SinglePrompt" not in REFUSED.get(name, ())]
-# These are not refused, and fail for want of a weight with a gradient.
-BROKEN = {("EWCPlugin", "SimpleCIL"), ("MASPlugin", "SimpleCIL")}
 X, Y = colour_images(per_class=4, seed=1)
 
 
@@ -240,7 +239,7 @@ def test_a_users_subclass_keeps_its_own_methods():
 
 
 def test_gem_without_its_solver_is_refused(monkeypatch):
-    monkeypatch.setattr("avl_prompts.adapters.refusals.find_spec", lambda name: None)
+    monkeypatch.setattr("avl_prompts.avalanche_support.refusals.find_spec", lambda name: None)
     with pytest.raises(ValueError, match="needs the package quadprog"):
         learn(small(L2P, PLUGINS["GEMPlugin"]), small_benchmark())
 
@@ -339,7 +338,7 @@ def pairwise(cases):
 
 
 def works(method, plugin, builder):
-    if is_refused(plugin, method) or (plugin, method.__name__) in BROKEN:
+    if is_refused(plugin, method):
         return False
     needs_new_classes = method in (baselines.BiC, baselines.ICaRL) or plugin == "BiCPlugin"
     return not (needs_new_classes and builder in RECURRING)

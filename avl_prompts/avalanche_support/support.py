@@ -10,8 +10,8 @@ from avalanche.training import DER
 from avalanche.training import plugins as stock
 from avalanche.training.losses import ICaRLLossPlugin
 
-from avl_prompts.adapters import metrics, plugins
-from avl_prompts.adapters.refusals import refusal
+from avl_prompts.avalanche_support import metrics, plugins
+from avl_prompts.avalanche_support.refusals import refusal
 
 if TYPE_CHECKING:
     from avl_prompts.training.base import Strategy

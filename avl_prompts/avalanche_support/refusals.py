@@ -104,6 +104,10 @@ def _for_model(part: Any, strategy: "Strategy") -> str | None:
             "needs training steps in every task, but this strategy trains on the first task "
             "only, or not at all"
         )
+    if isinstance(part, stock.EWCPlugin | stock.MASPlugin) and not any(
+        weight.requires_grad for weight in model.parameters()
+    ):
+        return "needs weights to train, and this model has none"
     if isinstance(part, _RESTARTING) and (
         (isinstance(model, PromptModel) and strategy.needs_boundaries)
         or by_means
