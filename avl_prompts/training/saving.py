@@ -125,6 +125,7 @@ class Rollback:
     def _each(self, tasks: Iterable[Task]) -> Iterator[Task]:
         for task in tasks:
             if self._begun:
+                self._strategy.experience = None  # The snapshot would keep the last one alive.
                 self._remember()
             self._begun, self._between_tasks = self._begun + 1, False
             yield task

@@ -134,7 +134,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         super()._before_training(**kwargs)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        """Avalanche's sequence, in which the model begins its task before the optimizer does."""
+        """Avalanche's sequence, with the model's own start of a task before the optimizer's."""
         self._before_train_dataset_adaptation(**kwargs)
         self.train_dataset_adaptation(**kwargs)
         self._after_train_dataset_adaptation(**kwargs)
@@ -197,7 +197,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         here reads a value from the device.
         """
         self.optimizer.zero_grad()
-        self.loss = self._make_empty_loss()
+        self.loss, self.mb_method_loss = self._make_empty_loss(), 0.0
 
         self._before_forward(**kwargs)
         self._claim_optimizer_state()
@@ -298,7 +298,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             self.mb_output = self._for_metrics(self.mb_output.detach())
 
     def _for_metrics(self, logits: Tensor) -> Tensor:
-        """From here on, logits and labels are those of all processes, so any metric is right."""
+        """Gather the logits and the labels of all processes, so that any metric is right."""
         self.mbatch[1:] = map(self.shard.gather, self.mbatch[1:])
         return self.shard.gather(logits)
 

@@ -1,7 +1,5 @@
 """An exception in `train` takes its experience back."""
 
-import copy
-
 import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
@@ -210,14 +208,13 @@ def test_a_stream_does_not_copy_the_statistics_for_each_sub_experience(monkeypat
     first, *rest = split_online_stream(BENCHMARK.train_stream, 4, seed=0)
     strategy, copied = small(BestPrompt), []
     strategy.train(first)
-    for owner, name in ((snapshot, "_remember_tensor"), (copy, "deepcopy")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda x, *a, real=real: copied.append(x) or real(x, *a))
+    statistics, remember = strategy.model.head.statistics, snapshot._remember_tensor
+    monkeypatch.setattr(snapshot, "_remember_tensor", lambda x: copied.append(x) or remember(x))
+    statistics.register_state_dict_pre_hook(lambda *_: copied.append(statistics.gram))
     strategy.train(rest[:2])
     for experience in rest[2:]:
         strategy.train(experience)
-    gram = strategy.model.head.statistics.gram
-    assert sum(torch.is_tensor(x) and x.data_ptr() == gram.data_ptr() for x in copied) == 1
+    assert sum(tensor is statistics.gram for tensor in copied) == 1
 
 
 def test_a_stream_that_fails_between_two_experiences_loses_neither():

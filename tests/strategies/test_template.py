@@ -5,7 +5,7 @@ from avalanche.training.plugins import ReplayPlugin
 from helpers import Hooks, colour_benchmark, images_of, make, tiny_vit
 from torch.testing import assert_close
 
-from avl_prompts import L2P, BestPrompt, DualPrompt, SinglePrompt
+from avl_prompts import L2P, BestPrompt, DualPrompt, PromptContrastPlugin, SinglePrompt
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,13 @@ def test_which_classes_compete_in_evaluation(scenario, rivals):
     for (logits, loss), expected in zip(seen, rivals, strict=True):
         assert logits.isfinite().tolist() == [[c in expected for c in range(6)]] * 16
         assert loss.isfinite()
+
+
+def test_an_evaluation_in_training_reports_no_part_of_the_training_loss():
+    strategy = make(L2P, plugins=[PromptContrastPlugin()], eval_every=0)
+    benchmark, name = colour_benchmark(), "Loss_Stream/eval_phase/test_stream/Task000"
+    found = strategy.train(benchmark.train_stream[:2], eval_streams=[benchmark.test_stream])
+    assert found[name] == strategy.eval(benchmark.test_stream)[name]
 
 
 def test_task_incremental_dualprompt_uses_the_tasks_own_expert():
