@@ -40,7 +40,7 @@ from .models.protocol import Prompt as Prompt
 from .passes import ImageSet as ImageSet
 from .plugins.base import StatefulPlugin as StatefulPlugin
 from .plugins.class_statistics import ClassStatisticsPlugin as ClassStatisticsPlugin
-from .plugins.contrast.plugin import PromptContrastPlugin as PromptContrastPlugin
+from .plugins.contrast import PromptContrastPlugin as PromptContrastPlugin
 from .plugins.projection.plugin import GradientProjectionPlugin as GradientProjectionPlugin
 from .training.template import PromptTemplate as PromptTemplate
 from .view import StrategyView as StrategyView

@@ -18,7 +18,7 @@ from torch import Tensor
 from avl_prompts.checks import check_counts
 from avl_prompts.models.probing import HeadInput, evaluating
 from avl_prompts.passes import ImageSet
-from avl_prompts.plugins.contrast.plugin import PromptContrastPlugin
+from avl_prompts.plugins.contrast import PromptContrastPlugin
 from avl_prompts.view import StrategyView
 
 # An eigenvalue below this share of the largest is zero. Rounding in fp32 gives about 1e-14.

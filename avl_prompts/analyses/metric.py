@@ -23,7 +23,7 @@ from avl_prompts.checks import check_counts
 from avl_prompts.data.experiences import is_online
 from avl_prompts.evaluation.drift import feature_drift
 from avl_prompts.models.probing import find_head
-from avl_prompts.plugins.contrast.plugin import PromptContrastPlugin
+from avl_prompts.plugins.contrast import PromptContrastPlugin
 from avl_prompts.training.template import PromptTemplate
 from avl_prompts.view import StrategyView
 

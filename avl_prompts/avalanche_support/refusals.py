@@ -12,6 +12,7 @@ from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import nn
 
 from avl_prompts import distributed
+from avl_prompts.heads.cosine import ClassMeans
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.plugins.base import StagedPlugin
@@ -104,8 +105,8 @@ def _for_model(part: Any, strategy: "Strategy") -> str | None:
             "needs training steps in every task, but this strategy trains on the first task "
             "only, or not at all"
         )
-    if isinstance(part, stock.EWCPlugin | stock.MASPlugin) and not any(
-        weight.requires_grad for weight in model.parameters()
+    if isinstance(part, stock.EWCPlugin | stock.MASPlugin) and isinstance(
+        strategy.network.trained_head, ClassMeans
     ):
         return "needs weights to train, and this model has none"
     if isinstance(part, _RESTARTING) and (

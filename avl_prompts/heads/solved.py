@@ -76,10 +76,6 @@ class SolvedHead(Head):
         return self.statistics.exported()
 
 
-def solution_of(head: nn.Module) -> dict[str, Any]:
-    return as_head(head).solution()
-
-
 def training_logits(head: nn.Module, features: Tensor) -> Tensor:
     """Return the logits for the loss. A head without `training_logits` trains as it predicts."""
     return getattr(head, "training_logits", head)(features)

@@ -1,6 +1,15 @@
-"""A classifier in two parts: pooled features, and a head that reads them."""
+"""A classifier in two parts: pooled features, and a head that reads them.
+
+Avalanche's EWC, LwF, A-GEM and others call `model(x)` during training, in either module mode and
+on deep copies, and expect the logits that the loss reads. Everyone else expects predictions. The
+difference belongs to the call and not to the model, so `learning` marks it, and neither an
+exception nor a copy can leave a model answering in the wrong way.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from uuid import uuid4
 
@@ -8,7 +17,22 @@ from torch import Tensor, nn
 
 from avl_prompts.checks import check_counts
 from avl_prompts.heads.solved import SolvedHead, training_logits
-from avl_prompts.models.learning import is_learning
+
+_learner: ContextVar[str | None] = ContextVar("learner", default=None)
+
+
+@contextmanager
+def learning(identity: str | None) -> Iterator[None]:
+    """Mark the model with this `identity` and its copies as being trained. None marks no model."""
+    token = _learner.set(identity)
+    try:
+        yield
+    finally:
+        _learner.reset(token)
+
+
+def is_learning(identity: str) -> bool:
+    return _learner.get() == identity
 
 
 class FeatureModel(nn.Module, ABC):

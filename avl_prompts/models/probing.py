@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.models.learning import learning
+from avl_prompts.models.feature_model import learning
 from avl_prompts.models.versions import Version
 
 

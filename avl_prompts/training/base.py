@@ -22,8 +22,7 @@ from avl_prompts.data.loader import BatchLoader
 from avl_prompts.data.reader import ImageReader
 from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.evaluation.evaluator import collect_metrics, make_evaluator, silent_evaluator
-from avl_prompts.models.feature_model import FeatureModel
-from avl_prompts.models.learning import learning
+from avl_prompts.models.feature_model import FeatureModel, learning
 from avl_prompts.optimizers import adam, gradients, optimized
 from avl_prompts.plugins.base import StatefulPlugin, as_if_ended
 from avl_prompts.training.intake import ClassNames, each_experience, for_evaluation, for_training

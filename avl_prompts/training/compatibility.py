@@ -12,10 +12,10 @@ from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.plugins.base import StatefulPlugin
 
 if TYPE_CHECKING:
-    from avl_prompts.training.saving import Saves
+    from avl_prompts.training.template import PromptTemplate
 
 
-def stored_settings(strategy: "Saves") -> dict[str, Any]:
+def stored_settings(strategy: "PromptTemplate") -> dict[str, Any]:
     """The options as they act: a user may have changed the strategy's attributes since."""
     model, optimizer = strategy.model, strategy.optimizer
     acting = {
@@ -45,7 +45,9 @@ def stored_settings(strategy: "Saves") -> dict[str, Any]:
     }
 
 
-def inherit_options(strategy: "Saves", saved: dict[str, Any], allow: Collection[str]) -> None:
+def inherit_options(
+    strategy: "PromptTemplate", saved: dict[str, Any], allow: Collection[str]
+) -> None:
     """Where a default has changed and the user has set nothing, the checkpoint's value holds."""
     for name, plugin in strategy.saved_plugins.items():
         if isinstance(plugin, StatefulPlugin):
@@ -68,7 +70,7 @@ def inherit_options(strategy: "Saves", saved: dict[str, Any], allow: Collection[
         strategy.augment = strategy._default_augment = augment
 
 
-def check_fits(strategy: "Saves", state: dict[str, Any], allow: Collection[str]) -> Any:
+def check_fits(strategy: "PromptTemplate", state: dict[str, Any], allow: Collection[str]) -> Any:
     """Returns the activation that the checkpoint's backbone had."""
     specs = strategy.Options.specs()
     changeable = [*(name for name in specs if specs[name].kind == "training"), "augment"]
@@ -98,7 +100,7 @@ def check_fits(strategy: "Saves", state: dict[str, Any], allow: Collection[str])
     return activation
 
 
-def _changes(strategy: "Saves", saved: dict[str, Any], ignored: Collection[str]) -> str:
+def _changes(strategy: "PromptTemplate", saved: dict[str, Any], ignored: Collection[str]) -> str:
     now = stored_settings(strategy)
     if saved["model"] != now["model"]:
         return f"model was {saved['model']!r} and is now {now['model']!r}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from avl_prompts.backbones.frozen import identify
 from avl_prompts.evaluation.evaluator import load_metric_state, metric_state
-from avl_prompts.heads.solved import solution_of
+from avl_prompts.heads.base import as_head
 from avl_prompts.optimizers import unnamed
 from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.snapshot import Snapshot
@@ -21,8 +21,6 @@ from avl_prompts.training.compatibility import stored_settings
 
 if TYPE_CHECKING:
     from avl_prompts.training.template import PromptTemplate
-
-    Saves = PromptTemplate  # The name under which `compatibility` imports it.
 
 
 def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
@@ -40,7 +38,7 @@ def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
         "num_classes": model.head.out_features,
         "settings": stored_settings(strategy),
         "weights": model.state_dict(),
-        **solution_of(model.head),
+        **as_head(model.head).solution(),
         "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
         "classes": strategy.classes.state_dict(),
         "plugins": {name: plugin.state_dict() for name, plugin in strategy.saved_plugins.items()},

@@ -13,7 +13,7 @@ from torchvision.transforms.functional import to_pil_image
 from avl_prompts.backbones.preprocess import Preprocess
 from avl_prompts.cli import main
 from avl_prompts.config.plugins import Loss
-from avl_prompts.plugins.contrast.plugin import LOSSES
+from avl_prompts.plugins.contrast import LOSSES
 
 UNTRAINED = ("zero-shot", "simplecil")
 BATCH_SIZES = {"l2p": 16, "clip": 32, "coda": 128, "inflora": 128, "ranpac": 48}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from avl_prompts import losses
-from avl_prompts.plugins.contrast.plugin import LOSSES
+from avl_prompts.plugins.contrast import LOSSES
 
 A = [[1.0, 0.2, -2.0], [0.5, 0.1, 3.0], [-1.5, -0.4, 0.5], [2.0, 0.6, 1.0]]
 B = [[0.7, 1.0, -1.0], [0.1, -2.0, 2.5], [-1.0, 0.3, 0.0], [0.4, 1.5, -0.5]]

@@ -28,7 +28,7 @@ from avl_prompts import (
     losses,
 )
 from avl_prompts.evaluation.drift import collect_features, feature_drift
-from avl_prompts.plugins.contrast.plugin import LOSSES
+from avl_prompts.plugins.contrast import LOSSES
 from avl_prompts.plugins.projection.activations import parameter_rows
 
 

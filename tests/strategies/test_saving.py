@@ -34,7 +34,7 @@ from avl_prompts import (
     make_evaluator,
     split_benchmark,
 )
-from avl_prompts.plugins.contrast.plugin import LOSSES
+from avl_prompts.plugins.contrast import LOSSES
 
 
 def assert_resumes(build, parts, test_stream, folder, exact=True):
