@@ -97,7 +97,7 @@ class OptimizerState:
                 continue
             if saved["set_rate"]:
                 optimizer.param_groups[number]["lr"] = saved["lr"]
-            if saved["others"]:  # Format 1 has none.
+            if saved["others"]:
                 values, states = zip(*saved["others"], strict=True)
                 if [p.shape for p in others] != [value.shape for value in values]:
                     raise ValueError(

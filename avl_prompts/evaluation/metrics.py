@@ -216,8 +216,10 @@ class EpochMetrics(PluginMetric):
         correct = (strategy.mb_output.argmax(dim=1) == labels).sum()
         sums = torch.stack([strategy.loss.detach().sum() * len(labels), correct])
         sums = sums.double() if float64_device(sums.device) == sums.device else sums
-        self._sums = sums if self._sums is None else self._sums + sums
-        self._count += len(labels)
+        self._sums = sums if self._sums is None else self._sums.add_(sums)
+
+    def after_training_iteration(self, strategy: StrategyView) -> None:
+        self._count += len(strategy.mb_y)
 
     def after_training_epoch(self, strategy: StrategyView) -> list[MetricValue]:
         step = strategy.clock.train_iterations
