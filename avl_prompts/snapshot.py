@@ -3,7 +3,8 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -49,11 +50,7 @@ class Snapshot:
     ) -> None:
         pending = list(roots)
         self._packages = {"avalanche", "avl_prompts", *map(_package, pending)}
-        self._undo: list[Callable[[], Any]] = [
-            partial(torch.set_rng_state, torch.get_rng_state()),
-            partial(random.setstate, random.getstate()),
-            partial(np.random.set_state, np.random.get_state()),
-        ]
+        self._undo: list[Callable[[], Any]] = _remember_generators()
         if device.type != "cpu":
             module = torch.get_device_module(device)
             self._undo.append(partial(module.set_rng_state, module.get_rng_state(device), device))
@@ -172,6 +169,25 @@ class Journal:
 
     def _current_versions(self) -> list[tuple[int, int]]:
         return [(id(tensor), tensor._version) for tensor in self.tensors()]
+
+
+@contextmanager
+def preserving_random_state() -> Iterator[None]:
+    """Restore the generators that transforms use on exit: Python's, NumPy's and torch's CPU one."""
+    undos = _remember_generators()
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()
+
+
+def _remember_generators() -> list[Callable[[], Any]]:
+    return [
+        partial(torch.set_rng_state, torch.get_rng_state()),
+        partial(random.setstate, random.getstate()),
+        partial(np.random.set_state, np.random.get_state()),
+    ]
 
 
 def _package(value: Any) -> str:

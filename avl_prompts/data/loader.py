@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -13,20 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, g
 from avl_prompts import distributed
 from avl_prompts.data.wrappers import Selection, as_selection
 from avl_prompts.distributed import Shard
+from avl_prompts.snapshot import preserving_random_state
 
 _WORTH_WORKERS = 1024  # For fewer images, starting worker processes costs more than it saves.
-
-
-@contextmanager
-def preserving_random_state() -> Iterator[None]:
-    """Restore the generators that transforms use on exit: Python's, NumPy's and torch's CPU one."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def as_stream_piece(dataset: Any) -> Any:

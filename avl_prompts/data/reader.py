@@ -21,8 +21,8 @@ from avl_prompts.data.conversion import (
 from avl_prompts.data.decoding import Shape, channels_first, shape_of
 from avl_prompts.data.experiences import item_labels, read_item, with_dataset
 from avl_prompts.data.images import Images
-from avl_prompts.data.loader import preserving_random_state
 from avl_prompts.data.wrappers import base_datasets
+from avl_prompts.snapshot import preserving_random_state
 
 _SAMPLE_SIZE = 16
 _MIN_SIDE = 256  # The default `max_side` of `load_images`.

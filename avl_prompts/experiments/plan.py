@@ -47,8 +47,8 @@ def plan_run(methods: Iterable[Named], flags: Mapping[str, Any]) -> RunConfig:
 
 def plan_comparison(methods: Iterable[Named], flags: Mapping[str, Any]) -> Plan:
     plan = Plan(_request("compare", methods, flags))
-    for config in plan:
-        check_source(config.run.data, config.run.test_list)
+    for candidate in plan.candidates:  # Its seeds and class orders share its data.
+        check_source(candidate.config.run.data, candidate.config.run.test_list)
     return plan
 
 

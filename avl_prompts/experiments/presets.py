@@ -41,15 +41,14 @@ def preset_flags(method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults for a run with the flags `given`, each overriding those before it."""
     own, preset = method.options.PRESETS, given.get("preset")
     scenario = SCENARIOS[given.get("scenario", "class")]
-    dataset = (
-        given["data"] if given.get("data") in DATASET_NAMES else ""
-    )  # A folder's name means nothing.
+    # A folder's name selects no preset.
+    dataset = given["data"] if given.get("data") in DATASET_NAMES else ""
     flags = {"backbone": method.options.BACKBONE, **own.get("always", {})}
     flags |= {**_DATASETS.get(dataset, {}), **own.get(dataset, {}), **scenario.defaults}
     if preset == "small":
-        flags |= {**_SMALL, **own.get("small", {})} | (
-            {"epochs": 1} if scenario.single_pass else {}
-        )
+        flags |= {**_SMALL, **own.get("small", {})}
+        if scenario.single_pass:
+            flags["epochs"] = 1
     elif preset is not None:
         flags |= {**_PAPER, "backbone": BACKBONES["paper"]}
         flags |= {**own.get("authors", {}), **own.get(f"authors {dataset}", {})}

@@ -177,7 +177,11 @@ def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
 
 
 def _train(
-    prepared: Prepared, files: RunFiles, record: Record, console: Console, still_held: Any
+    prepared: Prepared,
+    files: RunFiles,
+    record: Record,
+    console: Console,
+    still_held: Callable[[], None],
 ) -> Results:
     config, strategy, data = prepared.config, prepared.strategy, prepared.data
     resolved, images = prepared.settings, config.scenario.count_images(data, prepared.benchmark)
