@@ -11,6 +11,7 @@ from .config.options import option as option
 from .config.training import PromptOptions as PromptOptions
 from .data.benchmarks import domain_benchmark as domain_benchmark
 from .data.benchmarks import split_benchmark as split_benchmark
+from .data.blurry import si_blurry_benchmark as si_blurry_benchmark
 from .data.datasets import load_images as load_images
 from .data.experiences import class_names_of as class_names_of
 from .data.gaussian import gaussian_benchmark as gaussian_benchmark
@@ -19,6 +20,7 @@ from .data.transforms import TimmTransform as TimmTransform
 from .deploy.exporting import export as export
 from .deploy.loading import load_model as load_model
 from .deploy.teaching import teach as teach
+from .evaluation.anytime import AnytimeAccuracy as AnytimeAccuracy
 from .evaluation.evaluator import make_evaluator as make_evaluator
 from .evaluation.metrics import PaperMetrics as PaperMetrics
 from .methods.clip.strategy import CLIPPrompt as CLIPPrompt

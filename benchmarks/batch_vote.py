@@ -36,7 +36,7 @@ def predicted(model: Any, x: Tensor, selection: Tensor) -> Tensor:
         prompts = model.pool.prompts[picks].flatten(1, 2)
         features = model.backbone.pool_prompts(model.backbone.embed(x), prompts)
     else:
-        features = model.features(x, picks[:, 0])
+        features = model.head_input(x, picks[:, 0])
     return model.head(features).argmax(dim=1)
 
 

@@ -69,7 +69,7 @@ def task_identification(strategy: PromptTemplate, stream: Iterable[Any]) -> Task
     strategy.classes.check_evaluation(stream)
 
     def predictions(x: Tensor, experts: Tensor) -> Tensor:
-        return model.head(model.features(x, experts)).masked_fill(~seen, -torch.inf).argmax(dim=1)
+        return model.head(model.head_input(x, experts)).masked_fill(~seen, -torch.inf).argmax(dim=1)
 
     def hits(x: Tensor, y: Tensor, right_experts: Tensor) -> Tensor:
         picked, right = model.selection(x).long().argmax(dim=1), right_experts[y]

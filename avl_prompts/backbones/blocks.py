@@ -18,24 +18,30 @@ from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
 from avl_prompts.backbones.tokens import of_images, of_layer
 
 ALL = slice(None)
+Taps = tuple[tuple[int, slice], ...]
+"""Pairs of a layer and some rows, whose mean is read where they enter that layer."""
 # A strategy has up to six kinds of pass, and a process may run many strategies in turn.
 _MAX_GRAPHS = 128
 _NUMBERS_PER_THREAD = 350_000  # About two images' tokens in ViT-B/16.
 
 
 def run_stack(
-    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None
+    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None, taps: Taps
 ) -> Tensor:
-    """Run all blocks, and return the normalised `rows`. The last block computes no other rows."""
-    last = len(vit.blocks) - 1
+    """Run all blocks, and return the normalised `rows`, followed by one row for each tap.
+
+    The last block computes no other rows.
+    """
+    last, tapped = len(vit.blocks) - 1, []
     for layer, block in enumerate(vit.blocks):
+        tapped += [x[:, part].mean(dim=1, keepdim=True) for own, part in taps if own == layer]
         own_rows = rows if layer == last else ALL
         x = run_block(block, x, edits.get(layer, NO_EDIT), own_rows, of_layer(rope, layer))
-    return vit.norm(x)
+    return torch.cat([vit.norm(x), *tapped], dim=1) if taps else vit.norm(x)
 
 
 def run_in_parts(
-    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None
+    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None, taps: Taps
 ) -> Tensor:
     """Like `run_stack`, but for a few images at a time on a CPU.
 
@@ -43,22 +49,22 @@ def run_in_parts(
     """
     size = max(_NUMBERS_PER_THREAD * torch.get_num_threads() // x.shape[1:].numel(), 1)
     if x.device.type != "cpu" or len(x) <= size:
-        return run_stack(vit, x, edits, rows, rope)
+        return run_stack(vit, x, edits, rows, rope, taps)
     outputs = []
     for number, part in enumerate(x.split(size)):
         images = slice(number * size, (number + 1) * size)
         own = {layer: edit.for_images(images) for layer, edit in edits.items()}
-        outputs.append(run_stack(vit, part, own, rows, of_images(rope, images)))
+        outputs.append(run_stack(vit, part, own, rows, of_images(rope, images), taps))
     return torch.cat(outputs)
 
 
 def run_compiled(
-    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None
+    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None, taps: Taps
 ) -> Tensor:
     """Like `run_stack`, but compiled for static shapes, and on CUDA as a CUDA graph."""
     with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
         # A CUDA graph's next replay overwrites its output.
-        return _compiled(x.is_cuda)(vit, x, edits, rows, rope).clone()
+        return _compiled(x.is_cuda)(vit, x, edits, rows, rope, taps).clone()
 
 
 @cache

@@ -1,15 +1,17 @@
 """A frozen timm ViT that takes prompt tokens and edits to its layers."""
 
 import copy
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import torch
+import torch.nn.functional as F
 from timm.layers import QuickGELU
 from torch import Tensor, nn
 
 from avl_prompts.backbones.blocks import (
     ALL,
+    Taps,
     block_activations,
     run_block,
     run_compiled,
@@ -144,6 +146,7 @@ class FrozenViT(Frozen):
         tokens: Tensor,
         edits: Mapping[int, Edit] | None = None,
         prompts: Tensor | None = None,
+        layers: Sequence[int] = (),
     ) -> Tensor:
         """The pooled features, as timm pools them: (batch, width).
 
@@ -151,14 +154,24 @@ class FrozenViT(Frozen):
             tokens: The output of `embed`.
             edits: The changes to the layers, by index.
             prompts: Prompt tokens, as (length, width) or (batch, length, width).
+            layers: For each of these, the result has further columns: the class token, if there is
+                one, and the mean patch token that enter the layer. Each is layer-normalised.
         """
-        x = self._run(tokens, prompts, edits or {}, self._pooled_rows(prompts))
-        return self.vit.forward_head(x, pre_logits=True).float()
+        x, inner = self._run(tokens, prompts, edits or {}, self._pooled_rows(prompts), layers)
+        return _followed_by(self.vit.forward_head(x, pre_logits=True), inner)
 
-    def pool_prompts(self, tokens: Tensor, prompts: Tensor) -> Tensor:
+    def pool_prompts(self, tokens: Tensor, prompts: Tensor, layers: Sequence[int] = ()) -> Tensor:
         """The mean of the prompt tokens' outputs, which is the feature that L2P uses."""
-        x = self._run(tokens, prompts, {}, slice(prompts.shape[-2]))
-        return self.vit.fc_norm(x.mean(dim=1)).float()
+        x, inner = self._run(tokens, prompts, {}, slice(prompts.shape[-2]), layers)
+        return _followed_by(self.vit.fc_norm(x.mean(dim=1)), inner)
+
+    def taps(self, layers: Sequence[int], prompts: Tensor | None = None) -> Taps:
+        """The layer and the rows of each inner feature that `forward` adds for `layers`."""
+        self.check_layers(layers)
+        start = 0 if prompts is None else prompts.shape[-2]
+        parts = [slice(start, start + 1)] * (self.vit.cls_token is not None)
+        parts.append(slice(start + self.vit.num_prefix_tokens, None))
+        return tuple((layer, part) for layer in layers for part in parts)
 
     def activations(
         self, tokens: Tensor, edits: Mapping[int, Edit], prompts: Tensor | None = None
@@ -207,8 +220,14 @@ class FrozenViT(Frozen):
         return slice(start, None)
 
     def _run(
-        self, tokens: Tensor, prompts: Tensor | None, edits: Mapping[int, Edit], rows: slice
-    ) -> Tensor:
+        self,
+        tokens: Tensor,
+        prompts: Tensor | None,
+        edits: Mapping[int, Edit],
+        rows: slice,
+        layers: Sequence[int],
+    ) -> tuple[Tensor, Tensor | None]:
+        """The last layer's `rows`, and the inner features if there are any."""
         self.check_layers(edits)
         for edit in edits.values():
             for site in edit.low_rank:
@@ -218,7 +237,9 @@ class FrozenViT(Frozen):
             run = run_stack
         else:
             run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
-        return run(self.vit, x, dict(edits), rows, self._rope(tokens, prompts))
+        taps = self.taps(layers, prompts)
+        x = run(self.vit, x, dict(edits), rows, self._rope(tokens, prompts), taps)
+        return (x[:, : -len(taps)], x[:, -len(taps) :]) if taps else (x, None)
 
     @torch.no_grad()
     def _checked_output(self) -> Tensor:
@@ -233,3 +254,9 @@ class FrozenViT(Frozen):
                 "It has hooks, patched methods or a timm option that is not supported."
             )
         return expected
+
+
+def _followed_by(features: Tensor, inner: Tensor | None) -> Tensor:
+    if inner is None:
+        return features.float()
+    return torch.cat([features.float(), F.layer_norm(inner.float(), inner.shape[2:]).flatten(1)], 1)

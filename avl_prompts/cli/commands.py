@@ -129,8 +129,10 @@ class Predict(_OnTask):
 class Teach(_OnModel):
     """Add new classes, or more images of known ones, to a copy of a trained model."""
 
-    data: Path
+    data: Path | None = None
     """A folder with one sub-folder of images per class. Known classes are matched by name."""
+    names: tuple[str, ...] = ()
+    """New classes to add without images, for zero-shot, or for clip with class statistics."""
     out: Path
     """A new or empty folder for the taught model."""
     solve_head: bool = False

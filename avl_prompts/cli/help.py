@@ -151,7 +151,7 @@ def _defaults(entry: Entry, typed: Mapping[str, Any]) -> dict[str, Any]:
     for flag, value in wide_defaults(method.specs()).items():
         if flag not in config.flags and config.run.preset != "small":
             found[flag] = f"{value}, or {found[flag]} below ViT-B's width"
-    if not config.scenario.has_tasks:
+    if not (config.scenario.has_tasks or config.scenario.single_pass):
         found["batch_size"] = config.flags.get("batch_size", "by the stream's length")
     hidden = tuple(f"{plugin}." for plugin in PLUGINS.keys() - config.plugins)
     return {

@@ -57,7 +57,11 @@ class Spec:
 def wide_defaults(specs: Mapping[str, Spec], width: int = WIDE) -> dict[str, Any]:
     """The `wide_default`s that hold at this width, under the keys of `specs`."""
     found = {key: spec.wide_default for key, spec in specs.items() if spec.wide_default is not ...}
-    return found if width >= WIDE else {}
+    return found if is_wide(width) else {}
+
+
+def is_wide(width: int) -> bool:
+    return width >= WIDE
 
 
 def option(default: Any, **spec: Any) -> Any:

@@ -1,12 +1,14 @@
 """The options of the plugins."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 from avl_prompts.checks import check_counts, check_fractions, check_non_negative, check_positive
-from avl_prompts.config.options import Options, option
+from avl_prompts.config.options import Options, is_wide, option
 
 Loss = Literal["simsiam", "infonce", "barlow", "vicreg", "podnet", "vid", "afc"]
+RANPAC_SIZE = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +59,15 @@ class ContrastOptions(StageOptions):
 class StatisticsOptions(Options):
     GROUP = "statistics"
 
-    size: int = option(2000, check=check_counts, wide_default=10_000)
-    """The number of random features. The sums take 8 * size ** 2 bytes."""
+    size: int = option(2000, check=check_counts, wide_default=4000)
+    """The number of random features. With features="random", the default for ViT-B is 10,000."""
     _: KW_ONLY
+    features: Literal["all", "random"] = option("all", absent="random", inherits=True)
+    """What the head reads. "random" is RanPAC's head. "all" adds the last feature itself, those of
+    the inner layers, and CLIP's texts."""
+    inner_layers: tuple[int, ...] | None = None
+    """The layers whose entering class token and mean patch token the head reads. None means the
+    last layer, and the one at three quarters of the depth."""
     correct_drift: bool = True
     """Measure how each task changed the features, and undo that change for the solved head."""
     drift_samples: int = option(512, check=check_counts)
@@ -69,6 +77,16 @@ class StatisticsOptions(Options):
     """The name of the model's submodule that reads the pooled features."""
     seed: int = 0
     """The seed of the random projection."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inner_layers and self.features == "random":
+            raise ValueError('inner_layers needs features="all"')
+
+    @classmethod
+    def at_width(cls, width: int, given: Mapping[str, Any]) -> Self:
+        is_ranpacs = given.get("features") == "random" and is_wide(width)
+        return super().at_width(width, {"size": RANPAC_SIZE, **given} if is_ranpacs else given)
 
 
 @dataclass(frozen=True)

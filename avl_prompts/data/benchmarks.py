@@ -109,6 +109,14 @@ def task_sizes(classes: int, tasks: int, first_task_classes: int | None = None) 
     return [first_task_classes, *task_sizes(rest, tasks - 1)]
 
 
+def whole_training_set(train: Any, test: Any) -> tuple[Any, list[int]]:
+    """The training set as Avalanche wraps it, and its sorted labels, which cover the test's."""
+    whole, tested = (nc_benchmark(d, d, 1, task_labels=False, shuffle=False) for d in (train, test))
+    if unknown := sorted(set(tested.classes_order) - set(whole.classes_order)):
+        raise ValueError(f"The test set has classes that training lacks: {unknown}")
+    return whole.train_stream[0].dataset, sorted(whole.classes_order)
+
+
 def split_classes(
     train: Any,
     test: Any,

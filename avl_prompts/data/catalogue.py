@@ -14,6 +14,8 @@ from avl_prompts.checks import check_choice
 DATASET_NAMES = ("digits", "cifar100", "imagenet-r", "tiny-imagenet", "cub200")
 GAUSSIAN_EPOCHS = 2.56
 """The default length of a Gaussian stream. On CIFAR-100 it gives 1,000 batches of 128."""
+ANYTIME_IMAGES = 1000
+"""A_AUC has one accuracy for every so many training images."""
 CACHE_MB = 8192
 """The default limit of the cache of decoded images."""
 ClassOrder = Literal["numpy"]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from avalanche.benchmarks import CLScenario, OnlineCLExperience, nc_benchmark
+from avalanche.benchmarks import CLScenario, OnlineCLExperience
 from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 from numpy.typing import NDArray
 
 from avl_prompts.checks import check_counts, check_positive
-from avl_prompts.data.benchmarks import split_classes, task_sizes
+from avl_prompts.data.benchmarks import split_classes, task_sizes, whole_training_set
 from avl_prompts.data.catalogue import GAUSSIAN_EPOCHS, ClassOrder, shuffled
 
 EPISODE_BATCHES = 5
@@ -55,13 +55,10 @@ def gaussian_benchmark(
     check_counts(batch_size=batch_size, test_groups=test_groups)
     if seed < 0:
         raise ValueError(f"seed must be at least 0, got {seed}")
-    whole, tested = (nc_benchmark(d, d, 1, task_labels=False, shuffle=False) for d in (train, test))
-    if unknown := sorted(set(tested.classes_order) - set(whole.classes_order)):
-        raise ValueError(f"The test set has classes that training lacks: {unknown}")
-    order = shuffled(sorted(whole.classes_order), class_order_seed, class_order)
+    dataset, labels = whole_training_set(train, test)
+    order = shuffled(labels, class_order_seed, class_order)
     sizes = task_sizes(len(order), test_groups)
     test_stream = split_classes(train, test, order, sizes, task_labels=False).test_stream
-    dataset = whole.train_stream[0].dataset
     images, classes = epochs * len(dataset), len(order)
     if batch_size is None:
         spread = round(images / (_BATCHES_PER_CLASS * classes))

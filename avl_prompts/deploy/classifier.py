@@ -64,7 +64,7 @@ class Classifier(nn.Module):
         self.register_buffer("seen", seen)
 
     def forward(self, images: Any) -> Tensor:
-        return self.model.head(self.features(images)).masked_fill(~self.seen, -torch.inf)
+        return self.model.head(self.head_input(images)).masked_fill(~self.seen, -torch.inf)
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -88,9 +88,13 @@ class Classifier(nn.Module):
         ]
 
     def features(self, images: Any) -> Tensor:
-        """The pooled features that the head reads, as (images, width)."""
+        """The pooled features, as (images, width)."""
+        return as_head(self.model.head).last_layer(self.head_input(images))
+
+    def head_input(self, images: Any) -> Tensor:
+        """The pooled features, followed by those of any inner layers that the head reads."""
         x = self.preprocess(images)
-        return self.model.features(x, *self.experiences(x))
+        return self.model.head_input(x, *self.experiences(x))
 
     def experiences(self, x: Tensor) -> list[Tensor]:
         """Return the arguments that the model's `features` takes after the batch `x`."""

@@ -90,7 +90,7 @@ class _Inference(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         model = classifier.model
-        self.from_pixels, self.features = model.backbone.preprocess.from_pixels, model.features
+        self.from_pixels, self.features = model.backbone.preprocess.from_pixels, model.head_input
         self.experiences = classifier.experiences
         self.calibration, self.seen = classifier.calibration, classifier.seen
         self.scores = as_head(model.head).exported()

@@ -17,8 +17,7 @@ from avl_prompts.config.training import Precision
 from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import as_head
-from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.heads.statistics import ClassStatistics
+from avl_prompts.models.feature_model import solved_head
 from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
 from avl_prompts.text import printable
 
@@ -91,10 +90,9 @@ def build_classifier(
     no_size_warning = warnings.catch_warnings(action="ignore", category=SlowSizeWarning)
     with torch.random.fork_rng(devices=[]), no_size_warning:
         model = _build(found, state, backbone, dtype)
-    if saved.has_solved_head:
+    if (options := saved.statistics_options) is not None:
         shape = model.head.in_features, state["num_classes"]
-        size = len(state["weights"]["head.statistics.gram"])
-        model.head = SolvedHead(model.head, ClassStatistics(*shape, size))
+        model.head = solved_head(model, model.head, shape, options, None)
     model.backbone.use_activation(check_same_backbone(state["backbone"], model))
     model.restore(state["weights"])
     shapes, depth = [(h, w) for h, w in state["images"]["shapes"]], state["images"]["bit_depth"]

@@ -54,8 +54,13 @@ class SavedModel:
         return self.state["clock"]["train_iterations"] > 0
 
     @property
-    def has_solved_head(self) -> bool:
-        return any(name.startswith("head.trained.") for name in self.state["weights"])
+    def statistics_options(self) -> StatisticsOptions | None:
+        """The options of the plugin that solves the head, if there is one."""
+        known = StatisticsOptions.specs()
+        for options in self.state["settings"]["plugins"].values():
+            if known.keys() <= options.keys() and options["head"] == "head":
+                return StatisticsOptions.of({name: options[name] for name in known})
+        return None
 
     def add_classes(self, new: Mapping[int, str]) -> None:
         """Add the classes to the latest task, since each experience may own a part of the model."""

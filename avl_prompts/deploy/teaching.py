@@ -1,7 +1,8 @@
 """Add classes or images to a trained model. Its prompts stay, so its features do not drift."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,7 @@ from avl_prompts.deploy.classifier import Classifier, map_files
 from avl_prompts.deploy.loading import build_classifier
 from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import Head, as_head
-from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.heads.statistics import ClassStatistics, check_memory
+from avl_prompts.models.feature_model import solved_head
 from avl_prompts.storage.files import LOCK, sole_writer
 from avl_prompts.text import printable
 
@@ -51,9 +51,10 @@ class Lesson:
 
 def teach(
     folder: str | Path,
-    data: str | Path,
+    data: str | Path | None,
     out: str | Path,
     *,
+    names: Sequence[str] = (),
     solve_head: bool = False,
     method: str | type | None = None,
     backbone: str | nn.Module | None = None,
@@ -63,8 +64,10 @@ def teach(
 
     Args:
         folder: A checkpoint's folder, or a run's. It is left unchanged.
-        data: A folder with one subfolder of images for each class, new or known.
+        data: A folder with one subfolder of images for each class, new or known. With `names`
+            it may be None.
         out: A new or empty folder for the copy.
+        names: New classes to add without images, which only CLIP can do.
         solve_head: Replace the head with one that is solved from `data` alone, which must then hold
             every class. A model whose head was trained by gradients needs this once.
         method: As for `load_model`.
@@ -74,6 +77,8 @@ def teach(
     Returns:
         What was added. Print it for a summary.
     """
+    if isinstance(names, str) or (data is None and not names):
+        raise ValueError("teach needs --data, or a list of class names as --names")
     out = Path(out).expanduser()
     taken = FileExistsError(f"{out} is not a new or empty folder. Choose another --out.")
     if out.is_file():
@@ -84,7 +89,7 @@ def teach(
         saved = SavedModel(folder)
         if not saved.has_learned:
             raise ValueError(f"The model in {folder} has learned nothing yet. Train it first.")
-        lesson = read_lesson(Path(data).expanduser(), saved)
+        lesson = read_lesson(data, names, saved)
         new = {lesson.labels[name]: name for name in lesson.new}
         saved.add_classes(new)
         classifier = build_classifier(saved, method, backbone, device)
@@ -92,6 +97,11 @@ def teach(
             _check_all_classes(saved, lesson)
             _start_solved_head(classifier, saved)
         head = as_head(classifier.model.head)
+        if names and not head.reads_names:
+            raise ValueError(
+                "This model cannot learn a class from its name alone. That needs zero-shot, or "
+                'clip with class statistics whose features are "all".'
+            )
         if head.learns_from == "features":
             _add_images(classifier, lesson)
             head.solve(taught=list(new))
@@ -102,11 +112,15 @@ def teach(
     return lesson
 
 
-def read_lesson(root: Path, saved: SavedModel) -> Lesson:
-    """Find the class folders in `root`, and give each a known label or a new one."""
+def read_lesson(root: str | Path | None, names: Sequence[str], saved: SavedModel) -> Lesson:
+    """Give each class folder in `root`, and each of `names`, a known label or a new one."""
     known, seen = _labels_by_name(saved), saved.seen_labels
     finder = FileFinder()
-    files, notes = _class_files(root, finder)
+    files, notes = ({}, []) if root is None else _class_files(Path(root).expanduser(), finder)
+    for name in map(normalise_name, names):
+        if name not in files and seen & known.get(name, set()):
+            raise ValueError(f"The model knows {name!r}, so the name alone teaches it nothing")
+        files.setdefault(name, [])
     for name, paths in files.items():
         if len(known.get(name, ())) > 1:
             raise ValueError(f"The model has several classes named {name!r}")
@@ -171,7 +185,9 @@ def _class_files(root: Path, finder: FileFinder) -> tuple[dict[str, list[Path]],
 
 def _add_images(classifier: Classifier, lesson: Lesson) -> None:
     files = {file: lesson.labels[name] for name, own in lesson.files.items() for file in own}
-    rows: list[Any] = [row for _, row in map_files(classifier, [*files], classifier.features)]
+    if not files:
+        return
+    rows: list[Any] = [row for _, row in map_files(classifier, [*files], classifier.head_input)]
     if unreadable := [str(row) for row in rows if isinstance(row, ValueError)]:
         raise ValueError("\n".join([*unreadable, "Nothing was taught."]))
     features = torch.stack(rows)
@@ -209,13 +225,12 @@ def _check_all_classes(saved: SavedModel, lesson: Lesson) -> None:
 def _start_solved_head(classifier: Classifier, saved: SavedModel) -> None:
     """Empty the model's class statistics, or give it new ones with the default options."""
     head, device = classifier.model.head, classifier.seen.device
-    if saved.has_solved_head:
+    if saved.statistics_options is not None:
         head.clear_statistics()
         return
     if not hasattr(head, "in_features"):
         raise ValueError("--solve-head needs a head that has the attribute in_features")
     options = StatisticsOptions.at_width(head.in_features, {})
-    check_memory(options.size, device)
-    shape = head.in_features, len(saved.class_names), options.size
-    classifier.model.head = SolvedHead(head, ClassStatistics(*shape, options.seed).to(device))
-    saved.add_statistics_plugin(options)
+    shape = head.in_features, len(saved.class_names)
+    solved = classifier.model.head = solved_head(classifier.model, head, shape, options, device)
+    saved.add_statistics_plugin(replace(options, inner_layers=solved.layers))

@@ -43,9 +43,12 @@ class RunOptions(Options):
     preset: Preset | None = _protocol(None, kind="indirect")
     """Fills unset options. paper: the setup of the method's authors, or that with a DINO or SAM
     backbone. small: few images and a small backbone, for a CPU."""
-    scenario: Literal["class", "task", "domain", "online", "task-free"] = _protocol("class")
+    scenario: Literal["class", "task", "domain", "online", "task-free", "si-blurry"] = _protocol(
+        "class"
+    )
     """class: class-incremental. task: test images come with their task label. domain: each task is
-    a domain. online: one pass, with no task boundaries. task-free: classes fade in and out."""
+    a domain. online: one pass, with no task boundaries. task-free: classes fade in and out.
+    si-blurry: one pass over five hidden tasks of random sizes, which share some classes."""
     tasks: int | None = _protocol(None, check=check_counts)
     """The number of tasks, or of evaluations in a task-free run. Unset: 10 (5 for cub200), or
     fewer, so that every task has at least two classes."""

@@ -86,6 +86,8 @@ def result_table(results: Results) -> Table:
     table.add_row("Final accuracy (by image)", "", "", _figure(results.final_accuracy))
     incremental = _figure(results.average_incremental_accuracy)
     table.add_row("Average incremental accuracy", "", "", incremental)
+    if scenario.has_a_auc:
+        table.add_row("A_AUC", "", "", _figure(results.a_auc))
     table.add_row("Forgetting", "", "", _figure(results.forgetting))
     table.add_row("Feature drift", "", "", _figure(results.feature_drift))
     return table

@@ -15,6 +15,7 @@ from avl_prompts.backbones.loading import check_patches, load_vit
 from avl_prompts.config.method import PLUGINS, imported
 from avl_prompts.data.datasets import load_images
 from avl_prompts.data.images import ImageData
+from avl_prompts.evaluation.anytime import AnytimeAccuracy
 from avl_prompts.evaluation.evaluator import make_evaluator
 from avl_prompts.experiments.config import GENERAL, RunConfig
 from avl_prompts.experiments.scenarios import Phase
@@ -109,6 +110,8 @@ def _build_strategy(
     keywords |= {"class_names": names} if options.TAKES_CLASS_NAMES else {"num_classes": len(names)}
     if config.plugins:
         keywords["plugins"] = [imported(PLUGINS[k][1])(**own) for k, own in config.plugins.items()]
+    if config.scenario.has_a_auc and not options.TAKES_WHOLE_STREAM:
+        metrics.append(AnytimeAccuracy())
     if config.run.analyses:
         from avl_prompts.analyses.metric import AnalysisMetric  # It loads t-SNE and matplotlib.
 

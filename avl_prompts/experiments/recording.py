@@ -33,6 +33,7 @@ class Record:
     matrix: list[list[float | None]] = field(default_factory=list)
     accuracies: list[float] = field(default_factory=list)
     forgetting: list[float | None] = field(default_factory=list)
+    a_auc: float | None = None
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
     first_features: Tensor | None = None
@@ -82,6 +83,7 @@ def results_of(run: Prepared, record: Record) -> Results:
         accuracy_matrix=record.matrix,
         accuracy_curve=record.accuracies,
         forgetting_curve=record.forgetting,
+        a_auc=record.a_auc,
         classes=run.data.class_names,
         task_classes=[sorted(e.classes_in_this_experience) for e in run.test_stream],
         trainable_parameters=_trainable_parameters(run),
@@ -110,6 +112,8 @@ def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
     average = metrics[f"{figure}/eval_phase/test_stream"]
     record.matrix.append([_percent(accuracies.get(i)) for i in range(len(run.test_stream))])
     record.accuracies.append(100 * average)
+    if not run.config.run.final_only:
+        record.a_auc = _percent(metrics.get("A_AUC/eval_phase/test_stream"))
     record.forgetting.append(_percent(metrics.get("Average_Forgetting/eval_phase/test_stream")))
 
 

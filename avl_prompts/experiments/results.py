@@ -57,6 +57,7 @@ class Results:
     final_accuracy_curve: list[float | None] | None = None
     task_test_images: list[int] | None = None
     domains: list[str] | None = None
+    a_auc: float | None = None
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION
 

@@ -5,12 +5,12 @@ Imports no torch. The streams, which need Avalanche, are imported when one is ma
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from avl_prompts.config.baselines import BiCOptions, ICaRLOptions
 from avl_prompts.config.options import as_typed
-from avl_prompts.data.catalogue import DATASET_NAMES, GAUSSIAN_EPOCHS
+from avl_prompts.data.catalogue import ANYTIME_IMAGES, DATASET_NAMES, GAUSSIAN_EPOCHS
 
 if TYPE_CHECKING:
     from avl_prompts.data.images import ImageData
@@ -44,6 +44,7 @@ class ClassIncremental:
     """Whether the strategy is told where a task ends."""
     has_task_labels = False
     single_pass = False
+    has_a_auc = False
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ from the methods' own, by flag."""
     has_domains = False
@@ -176,7 +177,7 @@ class TaskFree(ClassIncremental):
     title = "task-free"
     phase_name = "part"
     has_tasks = has_boundaries = False
-    refused = ("domains", "first_task_classes", "shots")
+    refused: tuple[str, ...] = ("domains", "first_task_classes", "shots")
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": GAUSSIAN_EPOCHS,
         "contrast.weight": 1.0,  # As in the contrastive prompt's paper.
@@ -204,7 +205,7 @@ class TaskFree(ClassIncremental):
             )
         return benchmark
 
-    def batch_size(self, benchmark: Any) -> int:
+    def batch_size(self, benchmark: Any) -> int | None:
         return benchmark.batch_size
 
     def count_images(self, data: "ImageData", benchmark: Any) -> int:
@@ -221,6 +222,43 @@ class TaskFree(ClassIncremental):
         return phases
 
 
+class SiBlurry(TaskFree):
+    """Its five hidden tasks stay inside the benchmark, and `--tasks` counts the evaluations."""
+
+    title = "Si-Blurry"
+    single_pass = has_a_auc = True
+    refused = (*TaskFree.refused, "class_order", "class_order_seed")
+    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 1, "batch_size": 64}
+
+    def count_tasks(self, config: "RunConfig", data: "ImageData") -> int:
+        if config.run.tasks not in (None, count := -(-len(data.train) // ANYTIME_IMAGES)):
+            raise ValueError(
+                f"Si-Blurry is evaluated after every {ANYTIME_IMAGES:,} images, which is {count} "
+                f"time(s) here and not {config.run.tasks}. Leave out --tasks."
+            )
+        return count
+
+    def whole_tasks(self, config: "RunConfig", data: "ImageData") -> Any:
+        return super().whole_tasks(config.with_flags(tasks=1), data)
+
+    def benchmark(self, config: "RunConfig", data: "ImageData") -> Any:
+        from avl_prompts.data.blurry import si_blurry_benchmark
+
+        return si_blurry_benchmark(data.train, data.test, seed=config.run.seed)
+
+    def batch_size(self, benchmark: Any) -> None:
+        return None
+
+    def _phases(self, config: "RunConfig", benchmark: Any, strategy: "Strategy") -> list[Phase]:
+        stream, phases, start = benchmark.train_stream, [], 0
+        sizes = [len(experience.dataset) for experience in stream]
+        for part, own in groupby(accumulate(sizes), lambda end: -(-end // ANYTIME_IMAGES)):
+            pieces = slice(start, start := start + len([*own]))
+            steps = sum(-(-size // strategy.train_mb_size) for size in sizes[pieces])
+            phases.append(Phase([stream[pieces]], steps, benchmark.test_stream, part))
+        return phases
+
+
 def _order(config: "RunConfig") -> dict[str, Any]:
     return {"class_order": config.run.class_order, "class_order_seed": config.run.class_order_seed}
 
@@ -231,4 +269,5 @@ SCENARIOS = {
     "domain": DomainIncremental(),
     "online": Online(),
     "task-free": TaskFree(),
+    "si-blurry": SiBlurry(),
 }

@@ -40,6 +40,13 @@ class Head(nn.Module):
 
     learns_from: Literal["gradients", "features", "names"] = "gradients"
     """What the head needs to learn a class. If it is features, `update` takes them."""
+    layers: tuple[int, ...] = ()
+    """The inner layers whose features it reads, after the last layer's."""
+
+    @property
+    def reads_names(self) -> bool:
+        """Whether a class's name counts in its score."""
+        return self.learns_from == "names"
 
     def update(self, features: Tensor, labels: Tensor) -> None:
         """Learn from labelled features without a gradient step."""
@@ -56,7 +63,11 @@ class Head(nn.Module):
         return {"solved": None, "leverage": None}
 
     def load_solution(self, saved: Mapping[str, Any]) -> None:
-        """Take the entries that `solution` returned, and solve the head if they are empty."""
+        """Take the entries that `solution` returned."""
+
+    def last_layer(self, features: Tensor) -> Tensor:
+        """Return the part of the head's input that is not from inner layers."""
+        return features
 
     def calibration(self, seen: Tensor) -> Calibration:
         """Return the rule that gives probabilities to the classes in the mask `seen`."""

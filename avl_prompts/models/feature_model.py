@@ -6,6 +6,7 @@ difference belongs to the call and not to the model, so `learning` marks it, and
 exception nor a copy can leave a model answering in the wrong way.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,14 @@ from contextvars import ContextVar
 from typing import Any
 from uuid import uuid4
 
+import torch
 from torch import Tensor, nn
 
 from avl_prompts.checks import check_counts
+from avl_prompts.config.plugins import StatisticsOptions
+from avl_prompts.heads.base import Head
 from avl_prompts.heads.solved import SolvedHead, training_logits
+from avl_prompts.heads.statistics import ClassStatistics, check_memory
 
 _learner: ContextVar[str | None] = ContextVar("learner", default=None)
 
@@ -45,12 +50,18 @@ class FeatureModel(nn.Module, ABC):
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits of all classes, unmasked. Plugins that call it in training get the loss's."""
-        features = self.features(x)
-        return self.training_logits(features) if is_learning(self.identity) else self.head(features)
+        if is_learning(self.identity):
+            return self.training_logits(self.features(x))
+        return self.head(self.head_input(x))
 
     @abstractmethod
     def features(self, x: Tensor) -> Tensor:
-        """The pooled features that the head reads."""
+        """The pooled features."""
+
+    def head_input(self, x: Tensor, *experience: Tensor | None) -> Tensor:
+        """`features`, followed by those of any inner layers that the head reads."""
+        layers = self.head.layers if isinstance(self.head, Head) else ()
+        return self.features(x, *experience, **({"layers": layers} if layers else {}))
 
     def training_logits(self, features: Tensor) -> Tensor:
         """The head's output in a training step."""
@@ -60,6 +71,40 @@ class FeatureModel(nn.Module, ABC):
     def trained_head(self) -> Any:
         """The head that gradients train, whether or not a solved one predicts."""
         return self.head.trained if isinstance(self.head, SolvedHead) else self.head
+
+
+def solved_head(
+    model: nn.Module,
+    trained: nn.Module,
+    shape: tuple[int, int],
+    options: StatisticsOptions,
+    device: torch.device | None,
+) -> SolvedHead:
+    """An empty solved head, to stand in the place of the model's head `trained`.
+
+    `shape` is the width of the features and the number of classes. `device` is where the head will
+    be solved, which must have the memory for that. With None, it only has to predict.
+    """
+    has_layers = (
+        isinstance(model, FeatureModel)
+        and options.head == "head"
+        and "layers" in inspect.signature(model.features).parameters
+    )
+    backbone: Any = model.backbone if has_layers else None
+    layers, random_only = options.inner_layers, options.features == "random"
+    if layers and not has_layers:
+        raise ValueError(
+            "inner_layers needs a PromptModel whose method `features` takes `layers`, and "
+            f"{type(model).__name__} is none"
+        )
+    if layers is None and has_layers and not random_only:
+        layers = tuple({3 * backbone.depth // 4, backbone.depth - 1})
+    layers = tuple(sorted(set(layers or ())))
+    widths = [shape[0], *([backbone.width] * len(backbone.taps(layers)) if layers else ())]
+    if device is not None:
+        check_memory(options.size + (0 if random_only else sum(widths)), device)
+    statistics = ClassStatistics(widths, shape[1], options.size, options.seed, random_only)
+    return SolvedHead(trained, statistics.to(device), layers)
 
 
 def linear_head(width: int, num_classes: int) -> nn.Linear:

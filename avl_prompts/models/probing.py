@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avl_prompts.heads.base import as_head
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.models.feature_model import learning
 from avl_prompts.models.versions import Version
@@ -47,10 +48,10 @@ class _Runner(nn.Module):
 
 
 class HeadInput:
-    """Catches the features that the model's submodule `name` reads, until `take` or `close`."""
+    """Catches the last layer's features as the submodule `name` reads them, until `take`."""
 
     def __init__(self, model: nn.Module, name: str) -> None:
-        self._name = name
+        self._name, self._head = name, as_head(find_head(model, name))
         self._calls: list[tuple[Any, ...]] = []
         self._hooks = _before_head(model, name, lambda _, inputs: self._calls.append(inputs))
 
@@ -66,7 +67,7 @@ class HeadInput:
                 f"The model's {self._name!r} must be called once per forward pass, on features "
                 f"of shape (batch, width). Its first arguments had the shapes {shapes}."
             )
-        return calls[0][0]
+        return self._head.last_layer(calls[0][0])
 
 
 def find_head(model: nn.Module, name: str) -> nn.Module:

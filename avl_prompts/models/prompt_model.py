@@ -1,6 +1,6 @@
 """The base of every prompt method's model: a frozen backbone, what prompts it, and a head."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -78,15 +78,19 @@ class PromptModel(FeatureModel):
         """The prompt tokens for the images `x`, as (length, width) or (batch, length, width)."""
         return None
 
-    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
-        """The pooled features that the head reads.
+    def features(
+        self, x: Tensor, experience: Tensor | None = None, layers: Sequence[int] = ()
+    ) -> Tensor:
+        """The pooled features.
 
         Args:
             x: A batch of images.
             experience: In task-incremental evaluation, the index of the experience that taught each
                 image's task, or -1 if none did.
+            layers: The layers whose inner features follow, as further columns. A solved head reads
+                these, unless an override leaves this argument out.
         """
-        return self.backbone(self.backbone.embed(x), self.edits(x), self.tokens(x))
+        return self.backbone(self.backbone.embed(x), self.edits(x), self.tokens(x), layers)
 
     def training_features(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """The features for a training step, and the method's own term of the loss."""

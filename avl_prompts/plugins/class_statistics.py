@@ -11,8 +11,8 @@ from avl_prompts.config.plugins import StatisticsOptions
 from avl_prompts.data.experiences import is_online
 from avl_prompts.distributed import shard_of
 from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.heads.statistics import ClassStatistics, check_memory
-from avl_prompts.models.feature_model import FeatureModel
+from avl_prompts.heads.statistics import ClassStatistics
+from avl_prompts.models.feature_model import FeatureModel, solved_head
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
 from avl_prompts.passes import ImageSet, store_of
@@ -22,7 +22,7 @@ from avl_prompts.view import StrategyView
 
 
 class ClassStatisticsPlugin(StatefulPlugin):
-    """Predicts with a ridge classifier that is solved from running sums of random features.
+    """Predicts with a ridge classifier that is solved from running statistics of the features.
 
     After each experience, it adds the images' features to the sums, with a correction for their
     drift. On an online stream, each sub-experience counts as an experience. The model's head
@@ -40,13 +40,17 @@ class ClassStatisticsPlugin(StatefulPlugin):
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
         super().__init__(*values, **keywords)
+        self._defaults: dict[str, Any] = {}  # Those of the method.
+        self._layers: tuple[int, ...] = ()
         self._before: Version = {}
         # A user's module knows no `training_logits`, so it has its own layer back while it trains.
         self._set_aside: SolvedHead | None = None
         self._evaluation = ExitStack()
-        self._journal = Journal("gram", "projection")
+        self._journal = Journal("scatter.values", "projection")
 
-    def join(self, strategy: StrategyView) -> None:
+    def join(self, strategy: Any) -> None:
+        own = strategy.options.PRESETS.get("always", {})
+        self._defaults = {"features": own.get("statistics.features", "all")}
         self.attach(strategy.model)
 
     def attach(self, model: nn.Module, shape: tuple[int, int] | None = None) -> SolvedHead:
@@ -66,18 +70,22 @@ class ClassStatisticsPlugin(StatefulPlugin):
         """
         head: Any = find_head(model, self.options.head)
         if (solved := self._solved_head(model)) is None:
-            width, classes = shape or (head.in_features, head.out_features)
-            self.options = self.Options.at_width(width, self._given)
-            solved = SolvedHead(head, self._empty_statistics(model, width, classes))
+            shape = shape or (head.in_features, head.out_features)
+            self.options = self.Options.at_width(shape[0], self._defaults | self._given)
+            solved = self._empty_head(model, head, shape)
         model.set_submodule(self.options.head, solved)
         return solved
 
     def inherit_options(self, strategy: StrategyView, saved: Mapping[str, Any]) -> None:
-        size, solved = self.options.size, self._solved_head(strategy.model)
+        before, solved = self.options, self._solved_head(strategy.model)
         super().inherit_options(strategy, saved)
-        if solved is not None and self.options.size != size:
-            shape = len(solved.statistics.projection), solved.out_features
-            solved.statistics = self._empty_statistics(strategy.model, *shape)
+        if solved is not None and self.options != before:
+            shape = solved.statistics.widths[0], solved.out_features
+            empty = self._empty_head(strategy.model, solved.trained, shape)
+            solved.statistics, solved.layers = empty.statistics, empty.layers
+
+    def stored_options(self) -> dict[str, Any]:
+        return super().stored_options() | {"inner_layers": list(self._layers)}
 
     def statistics(self, strategy: StrategyView) -> ClassStatistics | None:
         """The running sums of the strategy's model, or None until it has its solved head."""
@@ -92,7 +100,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
         if (statistics := self.statistics(strategy)) is None:
             statistics = self.attach(strategy.model, self._shape(strategy)).statistics
             self._step_aside(strategy.model)
-        # On a stream, a rollback would otherwise copy the Gram matrix before every step.
+        # On a stream, a rollback would otherwise copy the scatter matrix before every step.
         self._journal.follow(statistics if is_online(strategy.experience) else None)
         follows = self.options.correct_drift and not statistics.is_empty
         self._before = current_version(strategy.model, self.options.head) if follows else {}
@@ -135,13 +143,13 @@ class ClassStatisticsPlugin(StatefulPlugin):
             images = images[count:]
         for labels, features in images.map(head_inputs(model, head, {})):
             self._journal.apply(solved.update, features, labels)
-        if not solved.statistics.sums.isfinite().all():
+        if not solved.statistics.means.isfinite().all():
             raise FloatingPointError("The features for the class statistics are not finite")
 
-    def _empty_statistics(self, model: nn.Module, width: int, classes: int) -> ClassStatistics:
-        size, device = self.options.size, next(model.parameters()).device
-        check_memory(size, device)
-        return ClassStatistics(width, classes, size, self.options.seed).to(device)
+    def _empty_head(self, model: nn.Module, head: nn.Module, shape: tuple[int, int]) -> SolvedHead:
+        solved = solved_head(model, head, shape, self.options, next(model.parameters()).device)
+        self._layers = solved.layers
+        return solved
 
     def _measured(self, strategy: StrategyView, before: Version) -> list[list[Tensor]]:
         """The labels and the old and new features that the drift limit has left, if they hold."""

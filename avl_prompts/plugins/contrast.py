@@ -13,6 +13,7 @@ from avl_prompts import losses
 from avl_prompts.backbones.hardware import as_float64, float64_device
 from avl_prompts.config.plugins import ContrastOptions
 from avl_prompts.distributed import Shard, copy_from_main, shard_of
+from avl_prompts.heads.base import as_head
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, run_with, stop_at_head
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.models.versions import current_version, grown
@@ -217,7 +218,8 @@ class PromptContrastPlugin(StagedPlugin):
         model = strategy.model
         forward = partial(run_with, model, self.previous_prompts, strategy.forward)
         with evaluating(model):
-            return stop_at_head(model, self.options.head, forward)
+            features = stop_at_head(model, self.options.head, forward)
+        return as_head(find_head(model, self.options.head)).last_layer(features)
 
     def _build(self, width: int, device: torch.device) -> None:
         own, self._width = self._own_loss, width

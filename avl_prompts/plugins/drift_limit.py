@@ -10,6 +10,7 @@ from avl_prompts.backbones.memo import Drift
 from avl_prompts.config.plugins import DriftLimitOptions
 from avl_prompts.data.experiences import item_labels
 from avl_prompts.distributed import Shard
+from avl_prompts.heads.base import as_head
 from avl_prompts.models.probing import evaluating, head_inputs
 from avl_prompts.models.versions import Version, current_version, has_moved
 from avl_prompts.passes import ImageSet, store_of
@@ -67,13 +68,16 @@ class DriftLimit(StatefulPlugin):
         # The images are read once, since a dataset's transform may be random.
         batches = list(ImageSet.of_task(strategy, workers)[:_SAMPLES].batches())
         old = _features(strategy, batches, before)
-        if not self._limit or (old == old[0]).all():  # No variance to measure a move against.
+        last = as_head(model.get_submodule("head")).last_layer
+        if not self._limit or (last(old) == last(old)[0]).all():  # No variance to compare with.
             _pull_back(model, before, 0)
             return {"Move": 0.0, "Kept": 0.0}
-        while (move := _move(old, new := _features(strategy, batches, {}))) > self._limit:
+        new = _features(strategy, batches, {})
+        while (move := _move(last(old), last(new))) > self._limit:
             share = _MARGIN * math.sqrt(self._limit / move)
             kept *= share
             _pull_back(model, before, share)
+            new = _features(strategy, batches, {})
         labels = torch.cat([shard.gather(labels) for _, labels, shard in batches])
         store_of(strategy).drift = Drift(before, current_version(model, "head"), labels, old, new)
         return {"Move": move, "Kept": kept}

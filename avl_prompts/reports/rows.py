@@ -38,6 +38,8 @@ class Row:
     average_incremental_accuracy_std: float | None = None
     runs: int | None = None
     """The number of runs. It equals `seeds`, unless there are several class orders."""
+    a_auc: float | None = None
+    a_auc_std: float | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ def _measured_row(variant: Variant, protocol: Protocol) -> Row:
         average_incremental_accuracy=mean(incremental),
         average_incremental_accuracy_std=deviation(incremental),
         runs=len(runs),
+        a_auc=mean(run.a_auc for run in runs),
+        a_auc_std=deviation(run.a_auc for run in runs),
     )
 
 

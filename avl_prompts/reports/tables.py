@@ -84,6 +84,8 @@ def _count_column(protocol: Protocol) -> _Column:
 
 
 def _by_image_columns(rows: Sequence[Row]) -> tuple[_Column, ...]:
+    if any(row.a_auc is not None for row in rows):
+        return _BY_IMAGE[0], _Column("A_AUC", "a_auc", max)
     return _BY_IMAGE if any(row.final_accuracy is not None for row in rows) else ()
 
 
@@ -159,7 +161,9 @@ def _notes_on_runs(protocol: Protocol) -> list[str]:
 
 def _notes_on_measures(protocol: Protocol) -> list[str]:
     if not protocol.scenario.has_tasks:
-        return ["Average and final accuracy are both over all test images"]
+        a_auc = "A_AUC is the mean accuracy on the classes seen, after every 1,000 images"
+        notes = ["Average and final accuracy are both over all test images"]
+        return notes + [a_auc] * protocol.scenario.has_a_auc
     task = protocol.scenario.phase_name
     unknown = any(run.final_accuracy is None for v in protocol.variants for run in v.runs)
     lacking = [

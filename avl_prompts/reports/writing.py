@@ -25,6 +25,8 @@ def report_files(protocols: Sequence[Protocol], width: float | None = None) -> d
     for number, protocol in enumerate(protocols, start=1):
         sections.append(formats.markdown(protocol))
         for subject, draw in _PICTURES.items():
+            if draw is matrices and protocol.scenario.has_a_auc:  # It has one test experience.
+                continue
             stem = f"{subject}-{number}" if len(protocols) > 1 else subject
             with paper_style(protocol):
                 figure = draw(protocol, width)

@@ -30,8 +30,10 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
         _add_what_was_not_stored(state)
         _split_metrics(state["metrics"]["metrics"])
     if version < 3:
+        from avl_prompts.storage.earlier_statistics import upgrade_statistics  # It needs torch.
+
         _move_schedule(state["settings"])
-        _complete_statistics(state)
+        upgrade_statistics(state)
         if "DriftLimit" in state["plugins"]:
             counts = state["weights"].get("head.statistics.counts")
             state["plugins"]["DriftLimit"] = {"images": 0 if counts is None else int(counts.sum())}
@@ -79,6 +81,7 @@ def _former_defaults(version: int, run: dict[str, Any]) -> dict[str, Any]:
     method, preset, is_digits = run.get("method"), run.get("preset"), run.get("data") == "digits"
     is_paper, is_stream = preset in _PAPER_WEIGHTS, run.get("scenario") in ("online", "task-free")
     former: dict[str, Any] = {"clip.schedule": "cosine", "prompts.min_first_task": 0}
+    former["statistics.features"] = "random"
     if is_stream:
         former["prompts.drift_limit"] = None
     if method == "ranpac":
@@ -139,20 +142,6 @@ def _move_schedule(settings: dict[str, Any]) -> None:
         settings["options"]["schedule"] = (
             "epochs" if by_epoch else "cosine" if cosine else "constant"
         )
-
-
-def _complete_statistics(state: dict[str, Any]) -> None:
-    """Format 1 marked no taught classes, and held no statistics before the first experience.
-
-    An entry without rows leaves the model's own empty statistics as they are.
-    """
-    weights, no_flags = state["weights"], state["classes"]["seen"].new_zeros
-    state.setdefault("leverage", None)
-    if any(name.startswith("head.trained.") for name in weights):
-        for name in ("projection", "to_reference", "gram", "sums", "counts"):
-            weights.setdefault(f"head.statistics.{name}", no_flags(0))
-        classes = len(weights["head.statistics.counts"])
-        weights.setdefault("head.statistics.taught", no_flags(classes))
 
 
 def _name_plugins(state: dict[str, Any]) -> None:

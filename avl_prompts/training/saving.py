@@ -54,6 +54,7 @@ def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
 def load_state_dict(strategy: "PromptTemplate", state: dict[str, Any]) -> None:
     others = unnamed(strategy.optimizer, named_parameters(strategy))
     strategy.model.restore(state["weights"])
+    as_head(strategy.model.head).load_solution(state)
     for name, parameter in strategy.model.named_parameters():
         parameter.requires_grad_(name not in state["frozen"]).grad = None
     strategy.classes.load_state_dict(state["classes"])

@@ -231,7 +231,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         tasks = self._known_tasks()
         experience = None if tasks is None else self.classes.experience_of(tasks)
         return self._masked_logits(
-            self._for_metrics(model.head(model.features(self.mb_x, experience)))
+            self._for_metrics(model.head(model.head_input(self.mb_x, experience)))
         )
 
     def criterion(self) -> Tensor:

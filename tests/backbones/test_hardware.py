@@ -58,7 +58,7 @@ import psutil, resource, torch
 from avl_prompts.heads.statistics import check_memory
 resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + 2**31] * 2)
 check_memory(2000, torch.device("cpu"))
-check_memory(10_000, torch.device("cpu"))
+check_memory(20_000, torch.device("cpu"))
 """
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "size 10000 need about 4.5 GiB, and this process may take only 2.0 GiB" in error
+    assert "20000 features need about 6.0 GiB, and this process may take only 2.0 GiB" in error

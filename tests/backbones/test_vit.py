@@ -208,3 +208,23 @@ def test_real_weights_equal_timm_at_another_image_size():
     pixels = torch.randint(256, (2, 3, 128, 128), dtype=torch.uint8)
     expected = timm_features(vit, pixels / 127.5 - 1)
     assert_close(frozen(frozen.embed(pixels)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["plain", "registers", "no class token", "pre-norm"])
+def test_inner_features_are_the_tokens_that_enter_timms_blocks(variant):
+    vit, entering, expected = tiny_vit(**VARIANTS[variant]).eval(), [], []
+    backbone, x, prompts = FrozenViT(vit), torch.randn(3, 3, 16, 16), torch.randn(2, 32)
+    vit.norm_pre.register_forward_pre_hook(
+        lambda _, t: torch.cat([prompts.expand(3, -1, -1), *t], 1)
+    )
+    for layer in (1, 4):
+        vit.blocks[layer].register_forward_pre_hook(lambda _, tokens: entering.extend(tokens))
+    vit.forward_features(x)
+    for tokens in entering:
+        expected += [tokens[:, 2]] * (variant != "no class token") + [tokens[:, -4:].mean(dim=1)]
+    tokens, inner = backbone.embed(x), [nn.functional.layer_norm(t, [32]) for t in expected]
+    for run in (
+        lambda **k: backbone(tokens, {}, prompts, **k),
+        lambda **k: backbone.pool_prompts(tokens, prompts, **k),
+    ):
+        assert_close(run(layers=(1, 4)), torch.cat([run(), *inner], dim=1), atol=1e-4, rtol=0)

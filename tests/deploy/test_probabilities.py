@@ -19,7 +19,7 @@ from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
 
 
 def solved_head():
-    return SolvedHead(torch.nn.Linear(64, 10), ClassStatistics(64, 10, 300))
+    return SolvedHead(torch.nn.Linear(64, 10), ClassStatistics([64], 10, 300))
 
 
 def confidence_and_accuracy(head, images, noise=0.0, shuffled=False):
@@ -38,19 +38,24 @@ def test_the_solved_heads_confidence_follows_its_accuracy(noise, shuffled):
     assert confidence == pytest.approx(accuracy, abs=0.05)
 
 
-def test_the_held_out_moments_are_near_those_of_refitting_without_each_image():
+@pytest.mark.parametrize("random_only", [True, False])
+def test_the_held_out_moments_are_near_those_of_refitting_without_each_image(random_only):
     labels = torch.arange(150) % 3
     features, statistics = (
         torch.randn(150, 20) + torch.eye(3, 20)[labels],
-        ClassStatistics(20, 4, 80),
+        ClassStatistics([20], 4, 80, random_only=random_only),
     )
     statistics.add(features, labels)
-    means, covariance = statistics.held_out_moments()
+    means, covariance = (moment.double() for moment in statistics.held_out_moments())
     ridge, rows = (
-        Ridge(statistics.penalty, fit_intercept=False),
-        statistics.expand(features).numpy(),
+        Ridge(statistics.penalty, fit_intercept=not random_only),
+        statistics.expand(features),
     )
-    scores = torch.tensor(cross_val_predict(ridge, rows, torch.eye(3)[labels].numpy(), cv=150))
+    if not random_only:
+        rows = torch.cat([b / b.var(dim=0).sum().sqrt() for b in rows.split([80, 20], dim=1)], 1)
+    scores = torch.tensor(
+        cross_val_predict(ridge, rows.numpy(), torch.eye(3)[labels].numpy(), cv=150)
+    )
     expected = scores.double().view(50, 3, 3).mean(dim=0)
     assert_close(means, expected, atol=0.02, rtol=0)
     assert_close(covariance, (scores - expected[labels]).T.cov(correction=0), atol=0.005, rtol=0)
@@ -87,20 +92,16 @@ def test_probabilities_keep_the_order_and_leave_out_unseen_classes(method, tmp_p
         ]
 
 
-def test_a_checkpoint_gives_the_same_probabilities_whatever_it_keeps_of_the_solution(
-    tmp_path, monkeypatch
-):
+def test_a_checkpoint_gives_the_same_probabilities_whatever_it_keeps_of_the_solution(tmp_path):
     strategy, (x, _) = make(BestPrompt, plugins=[ClassStatisticsPlugin(4)]), colour_images(seed=3)
     strategy.train(colour_benchmark().train_stream)
     strategy.save(tmp_path / "unsolved")
     strategy.model(x)
     strategy.save(tmp_path / "solved")
     state = read_checkpoint(tmp_path / "solved")
-    assert 0 < state.pop("leverage") < 1
+    assert 0 < state["leverage"] < 1
     (tmp_path / "earlier").mkdir()
-    with monkeypatch.context() as patch:
-        patch.setattr("avl_prompts.storage.checkpoint.FORMAT_VERSION", 2)
-        write_checkpoint(tmp_path / "earlier", state)
+    write_checkpoint(tmp_path / "earlier", state | {"leverage": None})
     first, *others = (load_model(path, backbone=tiny_vit()) for path in tmp_path.iterdir())
     for model in others:
         assert_close(model.probabilities(x), first.probabilities(x))

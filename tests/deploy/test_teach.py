@@ -69,10 +69,12 @@ def test_one_class_at_a_time_on_the_command_line(backbone_name, tmp_path, monkey
     assert names_for(model, X) == [names[label] for label in Y]
 
     expected, kept = strategy.model.head.statistics, model.model.head.statistics
-    new = expected.expand(strategy.model.features(TAUGHT[0]).detach()).double().view(6, 5, -1)
+    new = expected.expand(strategy.model.head_input(TAUGHT[0]).detach()).view(6, 5, -1)
     assert kept.counts.tolist() == [13, 8, 8, 8, 5, 5]
-    assert_close(kept.sums[0], expected.sums[0] + new[0].sum(dim=0), rtol=1e-4, atol=1e-3)
-    assert_close(kept.sums[4:], new[4:].sum(dim=1), rtol=1e-4, atol=1e-3)
+    assert_close(
+        13 * kept.means[0], 8 * expected.means[0] + new[0].sum(dim=0), rtol=1e-4, atol=1e-3
+    )
+    assert_close(5 * kept.means[4:], new[4:].sum(dim=1), rtol=1e-4, atol=1e-3)
     scores, kept.taught = model(X), torch.zeros(6, dtype=torch.bool)
     kept.solve()
     gain = (1 + 2.5 / 5) / (1 + 2.5 / 9.25)  # The other classes have 9.25 images on average.
@@ -123,6 +125,29 @@ def test_more_images_of_a_known_class_add_no_class(tmp_path):
     model = load_model(tmp_path / "new", backbone=tiny_vit())
     assert model.class_names == COLOURS[:4]
     assert model.model.head.statistics.counts.tolist() == [8, 13, 8, 8]
+
+
+def test_clip_with_class_statistics_learns_a_class_from_its_name_alone(tmp_path):
+    options = {"statistics": True, "context_per": "task"}
+    trained(CLIPPrompt, tmp_path / "old", **options)
+    given = {"names": [COLOURS[4]], "backbone": tiny_clip()}
+    assert "new class, 0 image" in str(teach(tmp_path / "old", None, tmp_path / "new", **given))
+    model = load_model(tmp_path / "new", backbone=tiny_clip())
+    texts = model.model.head.trained(model.features(X)).softmax(dim=1)
+    assert_close(model(X)[:, 4], texts[:, 4])
+    assert_close(model.probabilities(X).sum(dim=1), torch.ones(len(X)))
+    export(tmp_path / "new", tmp_path / "model.pt2", backbone=tiny_clip())
+    with pytest.raises(ValueError, match="the name alone teaches it nothing"):
+        teach(tmp_path / "new", None, tmp_path / "again", **given)
+
+
+def test_a_name_is_refused_by_a_model_that_reads_none(backbone_name, tmp_path):
+    trained(BestPrompt, tmp_path / "old", statistics=True, backbone=backbone_name)
+    command = ["teach", str(tmp_path / "old"), "--out", str(tmp_path / "new")]
+    with pytest.raises(SystemExit, match="cannot learn a class from its name"):
+        main([*command, "--names", "otter"])
+    with pytest.raises(SystemExit, match="needs --data"):
+        main(command)
 
 
 def test_zero_shot_clip_learns_a_name_as_if_it_had_always_had_it(tmp_path):

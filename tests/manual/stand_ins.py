@@ -37,8 +37,8 @@ def use_few_digits(monkeypatch, train_per_class=12):
 def use_small_solved_heads(monkeypatch):
     build = ClassStatistics.__init__
 
-    def small_statistics(self, width, num_classes, size, seed=0):
-        build(self, width, num_classes, min(size, 32), seed)
+    def small_statistics(self, width, num_classes, size, *others):
+        build(self, width, num_classes, min(size, 32), *others)
 
     monkeypatch.setattr(ClassStatistics, "__init__", small_statistics)
 

@@ -19,7 +19,10 @@ from helpers import (
     same_weights,
     weights_of,
 )
-from sklearn.linear_model import Ridge
+from safetensors.torch import load_file
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import Ridge, RidgeClassifier
+from stored_cases import STORED
 from torch import nn
 from torch.testing import assert_close
 
@@ -29,15 +32,19 @@ from avl_prompts import (
     ClassStatisticsPlugin,
     CLIPPrompt,
     DualPrompt,
+    RanPAC,
     SinglePrompt,
     baselines,
 )
 from avl_prompts.heads.statistics import ClassStatistics
 
+WEIGHTS = 1, 1, 0.5, 0.5, 0.5, 0.5
 
+
+@pytest.mark.parametrize("features", ["all", "random"])
 @pytest.mark.parametrize("order", [*permutations(range(3)), (0, 1, 0, 2, 1, 2)])
-def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order):
-    plugin = ClassStatisticsPlugin(40)
+def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order, features):
+    plugin = ClassStatisticsPlugin(40, features=features)
     strategy = make(SinglePrompt, plugins=[plugin])
     strategy.model.prompt.requires_grad_(False)
     for task in order:
@@ -45,18 +52,21 @@ def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order):
     (x, labels), (test, _) = colour_images(), colour_images(seed=1)
     rows = torch.cat([(labels // 2 == task).nonzero()[:, 0] for task in order])
     statistics, logits = plugin.statistics(strategy), strategy.model(test)
-    train, test = (
-        (strategy.model.features(images) @ statistics.projection).relu().double().numpy()
-        for images in (x[rows], test)
-    )
-    ridge = Ridge(statistics.penalty, fit_intercept=False).fit(train, np.eye(6)[labels[rows]])
+    pooled = strategy.model.features(torch.cat([x[rows], test]), layers=(3, 4)).split(32, dim=1)
+    blocks = [(pooled[0] @ statistics.projection).relu(), *pooled]
+    if features == "all":
+        spreads = [block[: len(rows)].var(dim=0, correction=0).sum().sqrt() for block in blocks]
+        blocks = [w * b / s for w, b, s in zip(WEIGHTS, blocks, spreads, strict=True)]
+    train, test = np.split(np.hstack(blocks if features == "all" else blocks[:1]), [len(rows)])
+    ridge = Ridge(statistics.penalty, fit_intercept=features == "all")
+    ridge.fit(train.astype(float), np.eye(6)[labels[rows]])
     assert_close(logits, torch.tensor(ridge.predict(test)).float(), atol=1e-4, rtol=0)
 
 
 def test_the_penalty_is_the_one_that_generalised_cross_validation_prefers():
     labels = torch.arange(90) % 3
     features = torch.randn(90, 8) + torch.eye(3, 8)[labels]
-    statistics = ClassStatistics(8, 3, 50)
+    statistics = ClassStatistics([8], 3, 50, random_only=True)
     statistics.add(features, labels)
     statistics.solve()
     rows, targets = (
@@ -74,17 +84,88 @@ def test_the_penalty_is_the_one_that_generalised_cross_validation_prefers():
 
 
 def test_a_shift_is_undone_and_a_turn_is_reduced():
-    statistics, old = ClassStatistics(6, 2, 20), torch.randn(500, 6) * torch.tensor([9.0, *[1] * 5])
+    statistics, old = (
+        ClassStatistics([6], 2, 20),
+        torch.randn(500, 6) * torch.tensor([9.0, *[1] * 5]),
+    )
     expected = statistics.expand(old)
     statistics.follow_drift(old, old + 3)
     statistics.follow_drift(old + 3, old - torch.arange(6))
     assert_close(statistics.expand(old - torch.arange(6)), expected, atol=1e-4, rtol=0)
 
-    statistics, turn = ClassStatistics(6, 2, 20), torch.eye(6)
+    statistics, turn = ClassStatistics([6], 2, 20), torch.eye(6)
     turn[0, 1] = 0.3
     uncorrected = (statistics.expand(old @ turn) - expected).norm()
     statistics.follow_drift(old, old @ turn)
     assert (statistics.expand(old @ turn) - expected).norm() < 0.4 * uncorrected
+
+
+@pytest.mark.parametrize("images", [4, 40])
+def test_each_pooled_feature_gets_the_ridge_map_of_its_own_move(images):
+    statistics, (old, new, other) = ClassStatistics([6, 9], 2, 5), torch.randn(3, images, 15)
+    statistics.follow_drift(old, new)
+    for part in (slice(6), slice(6, 15)):
+        before, after = old[:, part], new[:, part]
+        penalty = 2 * (after - after.mean(dim=0)).square().sum() / min(after.shape)
+        move = Ridge(penalty.item()).fit(after, before - after).predict(other[:, part])
+        expected = other[:, part] + torch.tensor(move).float()
+        assert_close(statistics.expand(other)[:, 5:][:, part], expected, atol=1e-4, rtol=0)
+
+
+def test_features_that_hardly_vary_survive_fp32():
+    (x, y), (test, _), scores = unbalanced([400] * 4), unbalanced([10] * 4), []
+    for shift in (0, 200):  # Sums of raw products would lose the differences.
+        statistics = ClassStatistics([8], 4, 1)
+        statistics.projection.zero_()
+        for rows in torch.randperm(1600).split(8):
+            statistics.add(x[rows] + shift, y[rows])
+        scores.append(statistics(test + shift))
+    assert_close(*scores, atol=2e-3, rtol=0)
+
+
+def test_the_inner_layers_are_an_option_of_models_that_give_them():
+    class Plain(SinglePrompt):
+        class Model(SinglePrompt.Model):
+            def features(self, x, experience=None):
+                return super().features(x)
+
+    def head(method, **options):
+        return make(method, plugins=[ClassStatisticsPlugin(8, **options)]).model.head
+
+    assert head(SinglePrompt).layers == (3, 4)
+    assert head(SinglePrompt, inner_layers=[1]).statistics.blocks == [8, 32, 32, 32]
+    assert head(Plain).statistics.blocks == [8, 32]
+    assert head(RanPAC).statistics.blocks == [8]
+    assert head(RanPAC, features="all").layers == (3, 4)
+    for method, options, cause in (
+        (Plain, {"inner_layers": [1]}, "takes `layers`"),
+        (RanPAC, {"inner_layers": [1]}, 'needs features="all"'),
+        (SinglePrompt, {"inner_layers": [5]}, "beyond the backbone"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            head(method, **options)
+
+
+def test_clips_texts_get_a_share_that_falls_with_a_classs_images():
+    strategy, (x, labels) = make(CLIPPrompt, plugins=[ClassStatisticsPlugin(8)]), colour_images()
+    head, features = strategy.model.head, strategy.model.head_input(x).detach()
+    rows = [0, *range(8, 12), *range(16, 24)]  # 1, 4 and 8 images of three classes.
+    head.update(features[rows], labels[rows])
+    last = head.last_layer(features)
+    means = torch.stack([last[rows][labels[rows] == label].mean(dim=0) for label in range(3)])
+    hits = (head.trained(means)[:, :3].argmax(dim=1) == torch.arange(3)).sum()
+    share = 1 / (1 + torch.tensor([1, 4, 8]).sqrt() / (2 * (hits + 1) / 5))
+    expected = head.statistics(features)[:, :3].lerp(head.trained(last)[:, :3].softmax(1), share)
+    assert_close(strategy.model(x)[:, :3], expected)
+
+
+def test_a_users_state_dict_from_an_earlier_release_loads():
+    state = load_file(next((STORED / "format-2-programs/ranpac").glob("tensors-*")))
+    old = {k.partition("statistics.")[2]: v for k, v in state.items() if "head.statistics." in k}
+    statistics = ClassStatistics([len(old["projection"])], 6, 16, random_only=True)
+    statistics.load_state_dict(old)
+    gram = statistics.scatter.square() + statistics.means.T @ old["sums"].float()
+    assert_close(gram, old["gram"].float())
 
 
 def test_the_correction_keeps_old_classes_when_features_move():
@@ -180,7 +261,10 @@ def unbalanced(counts, scale=1.0):
 def test_it_is_the_ridge_regression_on_classes_made_equal():
     """Each class's mean gets the same weight, and each image's offset from it keeps its own."""
     counts = [3, 40, 0, 17]
-    (features, labels), statistics = unbalanced(counts), ClassStatistics(8, 4, 30)
+    (features, labels), statistics = (
+        unbalanced(counts),
+        ClassStatistics([8], 4, 30, random_only=True),
+    )
     for rows in torch.randperm(60).split(25):
         statistics.add(features[rows], labels[rows])
     scores, rows = statistics(features), (features @ statistics.projection).relu().double().numpy()
@@ -197,11 +281,20 @@ def test_it_is_the_ridge_regression_on_classes_made_equal():
 def test_rare_classes_are_not_drowned_out():
     def rare_accuracy(common):
         torch.manual_seed(0)
-        statistics, (x, y) = ClassStatistics(8, 6, 200), unbalanced([300] * 3, 2)
+        statistics, (x, y) = ClassStatistics([8], 6, 200, 0, True), unbalanced([300] * 3, 2)
         statistics.add(*unbalanced([10] * 3 + [common] * 3, 2))
         return (statistics(x).argmax(dim=1) == y).float().mean()
 
     assert rare_accuracy(300) > rare_accuracy(10) - 0.05 > 0.5
+
+
+def test_with_all_features_uneven_classes_do_as_well_as_under_lda_with_equal_priors():
+    (x, y), training = unbalanced([300] * 6, 2), unbalanced([10] * 3 + [300] * 3, 2)
+    statistics, lda = ClassStatistics([8], 6, 200), LinearDiscriminantAnalysis(priors=[1 / 6] * 6)
+    statistics.add(*training)
+    right = (statistics(x).argmax(dim=1) == y).float()
+    assert right.mean() > lda.fit(*training).score(x, y) - 0.05
+    assert right[y < 3].mean() > 0.5 > RidgeClassifier().fit(*training).score(x[y < 3], y[y < 3])
 
 
 @pytest.mark.parametrize(

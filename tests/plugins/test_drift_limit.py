@@ -91,8 +91,8 @@ def test_other_plugins_see_the_prompt_that_is_kept():
     assert strategy.evaluator.get_last_metrics()["Drift_Limit/Kept"] < 0.5
     assert torch.equal(seen[1], prompt_of(strategy))
     statistics = strategy.model.head.statistics
-    expanded = statistics.expand(strategy.model.features(images_of(STREAM[1])))
-    assert_close(statistics.sums[2:4].sum(dim=0).float(), expanded.sum(dim=0), rtol=1e-4, atol=1e-3)
+    expanded = statistics.expand(strategy.model.head_input(images_of(STREAM[1])))
+    assert_close(8 * statistics.means[2:4].sum(dim=0), expanded.sum(dim=0), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("images", [1, 8])

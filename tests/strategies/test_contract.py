@@ -47,7 +47,7 @@ def test_every_weight_in_use_trains_and_evaluation_is_the_models(method):
     strategy.eval(benchmark.test_stream[1])
     x = images_of(benchmark.test_stream[1])
     assert_close(outputs[0], model(x))
-    assert_close(outputs[0], model.head(model.features(x)))
+    assert_close(outputs[0], model.head(model.head_input(x)))
 
 
 def test_the_contract_catches_a_model_that_mixes_a_batch_or_loses_state(tmp_path):

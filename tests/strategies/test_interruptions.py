@@ -186,7 +186,7 @@ def test_a_streams_statistics_go_back_after_they_have_changed(
 
     def halve(strategy):  # A change that the statistics' plugin does not make.
         if strategy.clock.train_exp_counter == 1:
-            strategy.model.head.statistics.gram.mul_(0.5)
+            strategy.model.head.statistics.scatter.values.mul_(0.5)
 
     def build():
         hooks = Hooks(after_training_epoch=halve)
@@ -210,11 +210,11 @@ def test_a_stream_does_not_copy_the_statistics_for_each_sub_experience(monkeypat
     strategy.train(first)
     statistics, remember = strategy.model.head.statistics, snapshot._remember_tensor
     monkeypatch.setattr(snapshot, "_remember_tensor", lambda x: copied.append(x) or remember(x))
-    statistics.register_state_dict_pre_hook(lambda *_: copied.append(statistics.gram))
+    statistics.register_state_dict_pre_hook(lambda *_: copied.append(statistics.scatter.values))
     strategy.train(rest[:2])
     for experience in rest[2:]:
         strategy.train(experience)
-    assert sum(tensor is statistics.gram for tensor in copied) == 1
+    assert sum(tensor is statistics.scatter.values for tensor in copied) == 1
 
 
 def test_a_stream_that_fails_between_two_experiences_loses_neither():

@@ -103,8 +103,10 @@ def test_ranpac():
         if task == 0:
             assert_close(model.trained_head(features)[:, :3], trace["cosine_logits"], **CLOSE)
         # With the penalty that they chose. They solve in fp32, which rounds more.
-        gram = sums.gram + trace["ridges"][task] * torch.eye(64)
-        logits = sums.expand(features).double() @ torch.linalg.solve(gram, sums.sums.T)
+        totals = sums.counts[:, None] * sums.means.double()
+        gram = sums.scatter.square() + sums.means.double().T @ totals
+        gram += trace["ridges"][task] * torch.eye(64)
+        logits = sums.expand(features).double() @ torch.linalg.solve(gram, totals.T)
         assert_close(
             logits[:, : 3 * task + 3].float(), trace[f"task{task}.logits"], atol=3e-4, rtol=0
         )

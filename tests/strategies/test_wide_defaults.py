@@ -13,16 +13,16 @@ from avl_prompts.cli import main
 from avl_prompts.heads.statistics import ClassStatistics
 from avl_prompts.methods.single import BestPromptOptions
 
-NARROW, WIDE = (0.02, 0, 2000), (0.005, 16, 10_000)
+NARROW, WIDE = (0.02, 0, 2000), (0.005, 16, 4000)
 
 
 @pytest.fixture(autouse=True)
 def _small_sums(monkeypatch):
-    """A hundredth of the random features, since 10,000 take minutes to solve."""
+    """A hundredth of the random features, which are quicker to solve."""
     build = ClassStatistics.__init__
 
-    def smaller(self, width, num_classes, size, seed=0):
-        build(self, width, num_classes, size // 100 if size >= 2000 else size, seed)
+    def smaller(self, width, num_classes, size, *others):
+        build(self, width, num_classes, size // 100 if size >= 2000 else size, *others)
 
     monkeypatch.setattr(ClassStatistics, "__init__", smaller)
 
@@ -38,7 +38,7 @@ def acting(strategy):
     assert {*map(id, group["params"])} == {*map(id, model.parameters())}
     assert group["lr"] == strategy.lr == strategy.options.lr
     rank = len(model.changes.down[0]) if model.changes.down else 0
-    return group["lr"], rank, 100 * len(model.head.statistics.gram)
+    return group["lr"], rank, 100 * model.head.statistics.blocks[0]
 
 
 def with_values(vit, lr, rank, size):
@@ -75,9 +75,10 @@ def test_a_users_module_gets_the_size_for_its_features():
         def forward(self, x):
             return self.head(x.flatten(1) / 255)
 
-    strategy = naive(Own(), [plugin := ClassStatisticsPlugin()])
-    strategy.train(colour_benchmark().train_stream[0])
-    assert (plugin.options.size, len(plugin.statistics(strategy).gram)) == (10_000, 100)
+    for features, size, blocks in (("all", 4000, [40, 768]), ("random", 10_000, [100])):
+        strategy = naive(Own(), [plugin := ClassStatisticsPlugin(features=features)])
+        strategy.train(colour_benchmark().train_stream[0])
+        assert (plugin.options.size, plugin.statistics(strategy).blocks) == (size, blocks)
 
 
 def test_unset_values_are_those_of_each_checkpoint_that_is_loaded(vit, tmp_path):

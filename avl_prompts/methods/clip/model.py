@@ -45,8 +45,12 @@ class CLIPModel(PromptModel):
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         self.trained_head.begin_experience(classes)
 
-    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
-        return self.projection(self.backbone(self.backbone.embed(x), prompts=self.image_prompt))
+    def features(
+        self, x: Tensor, experience: Tensor | None = None, layers: Sequence[int] = ()
+    ) -> Tensor:
+        pooled = self.backbone(self.backbone.embed(x), prompts=self.image_prompt, layers=layers)
+        width = self.backbone.width
+        return torch.cat([self.projection(pooled[:, :width]), pooled[:, width:]], dim=1)
 
     def learned_parameters(self) -> int:
         head = self.trained_head

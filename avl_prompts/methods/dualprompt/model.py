@@ -1,6 +1,6 @@
 """DualPrompt: a general prefix for all tasks, and an expert prefix for each."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,7 +79,9 @@ class DualPromptModel(PromptModel):
             )
         self._active_experts()[-1].key.copy_(F.normalize(queries, dim=-1).mean(dim=0))
 
-    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+    def features(
+        self, x: Tensor, experience: Tensor | None = None, layers: Sequence[int] = ()
+    ) -> Tensor:
         tokens, queries = self.backbone.embed_and_query(x)
         experts, chosen = self._active_experts(), self._nearest(queries)
         if experience is not None:
@@ -89,7 +91,7 @@ class DualPromptModel(PromptModel):
         for layer in self.expert_lengths:
             parts = zip(*(candidate[layer].prefix for candidate in candidates), strict=True)
             edits[layer] = Edit(Prefix(*(torch.stack(part)[chosen] for part in parts)))
-        return self.backbone(tokens, edits)
+        return self.backbone(tokens, edits, layers=layers)
 
     def selection(self, x: Tensor) -> Tensor:
         """Whether each image picks each of the experts trained so far."""

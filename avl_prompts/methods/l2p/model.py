@@ -1,6 +1,6 @@
 """Learning to Prompt: tokens from a pool join the image's, and the head reads their outputs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
@@ -26,10 +26,12 @@ class L2PModel(PromptModel):
     def trains_on_fixed_queries(self) -> bool:
         return self.options.query_per == "task"
 
-    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
+    def features(
+        self, x: Tensor, experience: Tensor | None = None, layers: Sequence[int] = ()
+    ) -> Tensor:
         tokens, queries = self.backbone.embed_and_query(x)
         prompts, _ = self.pool(queries)
-        return self.backbone.pool_prompts(tokens, prompts)
+        return self.backbone.pool_prompts(tokens, prompts, layers)
 
     def selection(self, x: Tensor) -> Tensor:
         """Whether each image picks each prompt of the pool."""

@@ -7,6 +7,7 @@ from typing import ClassVar
 from avl_prompts.checks import check_counts, check_non_negative, check_positive
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
+from avl_prompts.config.plugins import RANPAC_SIZE
 from avl_prompts.config.training import (
     AS_PUBLISHED,
     CROPPED,
@@ -30,7 +31,7 @@ class RanPACOptions(PromptOptions):
     USELESS_PLUGINS = ("projection", "contrast")
     PLUGINS: ClassVar[Mapping[str, str]] = {"statistics": "class_statistics"}
     PRESETS: ClassVar[Presets] = {
-        "always": {"statistics.size": 10_000},
+        "always": {"statistics.size": RANPAC_SIZE, "statistics.features": "random"},
         "small": SHORT_RUN | {"statistics.size": 2000, "lr": 0.3},
         **AUTHORS,
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from avl_prompts.config.plugins import RANPAC_SIZE
 from avl_prompts.methods.ranpac import RanPACOptions
 from avl_prompts.methods.ranpac.model import RanPACModel
 from avl_prompts.plugins.class_statistics import with_statistics
@@ -16,7 +17,8 @@ class RanPAC(PromptTemplate):
 
     It takes the keywords of `PromptTemplate` and the fields of `RanPACOptions`, and needs task
     boundaries. It adds a `ClassStatisticsPlugin` of 10,000 random features, unless `plugins` holds
-    one. The default optimizer is SGD with momentum 0.9 and a weight decay of 5e-4.
+    one. Either reads only random features by default. The default optimizer is SGD with momentum
+    0.9 and a weight decay of 5e-4.
 
     McDonnell et al., [RanPAC: Random Projections and Pre-trained Models for Continual
     Learning](https://arxiv.org/abs/2307.02251), NeurIPS 2023.
@@ -27,5 +29,4 @@ class RanPAC(PromptTemplate):
     default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4))
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        size = RanPACOptions.PRESETS["always"]["statistics.size"]
-        return super().with_own_plugins(with_statistics(plugins, size))
+        return super().with_own_plugins(with_statistics(plugins, RANPAC_SIZE))

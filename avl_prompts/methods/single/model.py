@@ -1,7 +1,7 @@
 """One prefix shared by all tasks, with no query pass."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,8 +29,12 @@ class SinglePromptModel(PromptModel):
     def edits(self, x: Tensor) -> Edits:
         return self.prompt() | self.changes()
 
-    def features(self, x: Tensor, experience: Tensor | None = None) -> Tensor:
-        return super().features(x) if self.is_prompted else self.backbone(self.backbone.embed(x))
+    def features(
+        self, x: Tensor, experience: Tensor | None = None, layers: Sequence[int] = ()
+    ) -> Tensor:
+        if self.is_prompted:
+            return super().features(x, layers=layers)
+        return self.backbone(self.backbone.embed(x), layers=layers)
 
     def begin_experience(self, classes: Collection[int] = ()) -> None:
         if self.options.first_task_only and self.experiences:
