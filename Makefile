@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test docs peer gpu
+.PHONY: install demo test docs peer gpu slurm
 
 install: .venv/installed
 
@@ -33,3 +34,8 @@ gpu: install peer
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/pytest -m cuda
 	$(BIN)/python benchmarks/speed
+
+slurm: install
+	command -v sbatch || $(SUDO) apt-get update
+	command -v sbatch || $(SUDO) apt-get install --yes slurmctld slurmd slurm-client munge
+	TEST_SLURM=1 $(BIN)/pytest tests/experiments/test_slurm.py

@@ -8,14 +8,17 @@ from typing import Any
 
 from rich.console import Console
 
+from avl_prompts import distributed
 from avl_prompts.data.catalogue import DATASET_NAMES, check_source
 from avl_prompts.experiments import runner
 from avl_prompts.experiments.comparison import Plan
 from avl_prompts.experiments.config import RunConfig
 from avl_prompts.experiments.display import result_table
+from avl_prompts.experiments.jobs import run_side_by_side
 from avl_prompts.experiments.plan import plan_comparison, plan_run
 from avl_prompts.experiments.request import Named, read_keywords
 from avl_prompts.experiments.results import Results
+from avl_prompts.experiments.slurm import run_on_slurm
 from avl_prompts.experiments.stored import refuse_users_comparison, write_comparison
 from avl_prompts.experiments.winners import Winner, winners_of
 from avl_prompts.reports import formats
@@ -27,7 +30,8 @@ class Comparison(dict[Path, Results]):
     """What `compare` returns: a dictionary from each finished run's folder to its `Results`."""
 
     winners: list[Winner]
-    """The best combination of options for each method in a sweep. It is empty without a `grid`."""
+    """The best combination of options for each method in a sweep. It is empty without a `grid`,
+    and until every run has finished or diverged."""
 
 
 class RunsFailed(ValueError):
@@ -73,6 +77,9 @@ def compare(
     seeds: Sequence[int] | None = None,
     class_order_seeds: Sequence[int] | None = None,
     grid: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    slurm: Sequence[str] | None = None,
+    wait: bool | None = None,
     **options: Any,
 ) -> Comparison:
     """Run several methods and seeds on the same stream, as `avl-prompts compare` does.
@@ -87,6 +94,9 @@ def compare(
         class_order_seeds: Repeat every run in each of these class orders.
         grid: A list of values for each option to tune, as in `{"lr": [0.01, 0.03]}`. Every
             combination is run on validation images, and the result's `winners` has the best.
+        jobs: The number of runs to do at a time, each in a process of its own.
+        slurm: Submit the runs to Slurm with these options of `sbatch`, such as "partition=gpu".
+        wait: With False, return once the runs are submitted, with those that had finished.
         **options: As for `run`. Each option goes to the methods that take it.
 
     Returns:
@@ -97,6 +107,7 @@ def compare(
     """
     entries = [methods] if isinstance(methods, str | type) else methods
     options |= {"seeds": seeds, "class_order_seeds": class_order_seeds, "grid": grid}
+    options |= {"jobs": jobs, "slurm": slurm, "wait": wait}
     flags = _flags(data, out=out, config=config, **options)
     return show_comparison(plan_comparison(entries, flags))
 
@@ -113,10 +124,20 @@ def show_comparison(plan: Plan) -> Comparison:
     console, out = terminal(), plan.out.expanduser()
     refuse_users_comparison(out)
     # A command whose runs are all refused does not replace the one that --resume goes on with.
-    record = cache(partial(write_comparison, out, plan.request))
-    results, failed = runner.run_all(plan, console, record)
-    finished = Comparison(results)
-    finished.winners = winners_of(plan, finished)
+    record = partial(write_comparison, out, plan.request)
+    if (plan.jobs > 1 or plan.slurm is not None) and distributed.world_size() > 1:
+        raise ValueError("--jobs and --slurm start their own processes, so leave out torchrun")
+    if plan.slurm is not None:
+        outcomes = run_on_slurm(plan, console, record)
+    elif plan.jobs > 1:
+        outcomes = run_side_by_side(plan, plan.jobs, console, record)
+    else:
+        outcomes = runner.run_all(plan, console, cache(record))
+    failed = {folder: error for folder, error in outcomes.items() if isinstance(error, str)}
+    finished = Comparison({k: v for k, v in outcomes.items() if isinstance(v, Results)})
+    finished.winners = winners_of(plan, outcomes)
+    if plan.is_sweep and not finished.winners:
+        console.print("There is no winner until all runs have finished. Repeat the command then.")
     try:
         for protocol in group_runs(finished):
             console.print(formats.terminal(protocol))

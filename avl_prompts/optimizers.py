@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import Adam, Optimizer
 
 
-def adam(parameters: Iterable[Tensor], lr: float) -> Adam:
+def adam(parameters: Iterable[Tensor], lr: float, fused: bool = False) -> Adam:
     """Fused on CUDA, where a step would otherwise wait on the launches of many small kernels."""
     parameters = list(parameters)
-    return Adam(parameters, lr=lr, fused=parameters[0].is_cuda or None)
+    return Adam(parameters, lr=lr, fused=fused or parameters[0].is_cuda or None)
 
 
 def optimized(optimizer: Optimizer) -> list[Tensor]:
@@ -41,6 +41,7 @@ class OptimizerState:
 
     def __init__(self) -> None:
         self.waiting: dict[int, dict[str, Any]] = {}
+        self.resets = 0
 
     def collect(self, optimizer: Optimizer, named: Mapping[str, Tensor]) -> list[Any]:
         """The order is kept: it is the order in which the gradient's norm is summed."""
@@ -109,6 +110,7 @@ class OptimizerState:
                 _set_states(optimizer, dict(zip(others, states, strict=True)))
 
     def reset(self, optimizer: Optimizer) -> None:
+        self.resets += 1
         optimizer.state.clear()
         for saved in self.waiting.values():
             saved["others"] = [[value, {}] for value, _ in saved["others"]]

@@ -68,7 +68,7 @@ class ImageSet:
             known = store.task_queries(indices) if is_stored else None
             with store.holding(x, None if known is None else shard.own(known)):
                 yield x, labels, shard
-                queries = store.held_query(x)
+                queries = store.held(x)
             if is_stored and known is None and queries is not None:
                 store.add_task_queries(indices, shard.gather(queries))
 

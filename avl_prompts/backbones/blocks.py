@@ -14,7 +14,7 @@ from timm.layers import Mlp, apply_rot_embed_cat
 from timm.models.vision_transformer import Block
 from torch import Tensor
 
-from avl_prompts.backbones.edits import NO_EDIT, Edit, Site
+from avl_prompts.backbones.edits import NO_EDIT, Edit, Site, cast_edits
 from avl_prompts.backbones.tokens import of_images, of_layer
 
 ALL = slice(None)
@@ -33,6 +33,8 @@ def run_stack(
     The last block computes no other rows.
     """
     last, tapped = len(vit.blocks) - 1, []
+    if not torch.compiler.is_compiling():  # A compiler joins the conversions by itself.
+        edits = cast_edits(edits, vit.patch_embed.proj.weight.dtype)
     for layer, block in enumerate(vit.blocks):
         tapped += [x[:, part].mean(dim=1, keepdim=True) for own, part in taps if own == layer]
         own_rows = rows if layer == last else ALL
@@ -58,13 +60,11 @@ def run_in_parts(
     return torch.cat(outputs)
 
 
-def run_compiled(
-    vit: Any, x: Tensor, edits: Mapping[int, Edit], rows: slice, rope: Tensor | None, taps: Taps
-) -> Tensor:
-    """Like `run_stack`, but compiled for static shapes, and on CUDA as a CUDA graph."""
+def run_compiled(*arguments: Any, as_graph: bool) -> Tensor:
+    """Like `run_stack`, but compiled for static shapes, and perhaps as a CUDA graph."""
     with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
         # A CUDA graph's next replay overwrites its output.
-        return _compiled(x.is_cuda)(vit, x, edits, rows, rope, taps).clone()
+        return _compiled(as_graph)(*arguments).clone()
 
 
 @cache

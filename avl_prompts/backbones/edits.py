@@ -1,8 +1,9 @@
 """What a method may change in a layer of the frozen backbone, for one pass."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Site = Literal["q", "k", "v", "proj", "fc1", "fc2"]
@@ -81,3 +82,29 @@ class Edits(dict[int, Edit]):
     def __ior__(self, other: Mapping[int, Edit]) -> "Edits":  # type: ignore[override]
         self.update(self | other)
         return self
+
+
+def cast_edits(edits: Mapping[int, Edit], dtype: torch.dtype) -> Mapping[int, Edit]:
+    """Convert the prefixes and low-rank changes, with one operation for all tensors of a shape."""
+    alike: dict[Any, list[Tensor]] = {}
+    for edit in edits.values():
+        for pair in (edit.prefix or (), *edit.low_rank.values()):
+            for tensor in pair:
+                if tensor.dtype != dtype:
+                    alike.setdefault((tensor.shape, tensor.requires_grad), []).append(tensor)
+    if not alike:
+        return edits
+    cast = {key: list(torch.stack(own).to(dtype).unbind()) for key, own in alike.items()}
+
+    def converted(pair: Any) -> Any:
+        own = [t if t.dtype == dtype else cast[t.shape, t.requires_grad].pop(0) for t in pair]
+        return type(pair)(*own)
+
+    return {
+        layer: Edit(
+            edit.prefix and converted(edit.prefix),
+            {site: converted(change) for site, change in edit.low_rank.items()},
+            edit.adapter,
+        )
+        for layer, edit in edits.items()
+    }

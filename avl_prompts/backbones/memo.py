@@ -29,7 +29,7 @@ class FeatureStore:
     |---|---|---|
     | The held batch's tokens and queries | The tensor's identity | `holding` exits |
     | The current task's queries and drift | The images' indices | The task ends |
-    | Test minibatches' queries | The pixels' hash | Newer ones need the room |
+    | Test minibatches' queries or fixed features | The pixels' hash | Newer ones need the room |
 
     A copy of a model starts with an empty store.
     """
@@ -71,9 +71,9 @@ class FeatureStore:
             self._results[name] = compute(batch)
         return self._results[name]
 
-    def held_query(self, batch: Tensor) -> Tensor | None:
+    def held(self, batch: Tensor, name: str = "query") -> Tensor | None:
         """None if it has not been computed, or if a plugin has changed the batch since."""
-        return self._results.get("query") if self._holds(batch) else None
+        return self._results.get(name) if self._holds(batch) else None
 
     def set_task(self, dataset: Any) -> None:
         """Drop the last task's results, and keep those of `dataset` from now on."""
@@ -118,13 +118,12 @@ class FeatureStore:
         """None for images that are already on a GPU, where hashing them would make it wait."""
         if not self._test_limit or images.device.type != "cpu":
             return None
-        content = images.detach().contiguous().view(torch.uint8).numpy()
-        return images.shape, images.dtype, xxhash.xxh3_128_digest(content.data)
+        return digest(images)
 
-    def test_queries(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+    def test_results(self, key: Hashable, compute: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """A whole minibatch's, so they are bit for bit what `compute` would give again."""
         if key not in self._test_queries:
-            self._test_queries[key] = compute().clone()  # A view would keep all of its base alive.
+            self._test_queries[key] = compute(x).clone()  # A view would keep all of its base alive.
             self.test_bytes += self._test_queries[key].nbytes
         self._test_queries.move_to_end(key)
         queries = self._test_queries[key]
@@ -134,3 +133,8 @@ class FeatureStore:
 
     def _holds(self, batch: Tensor) -> bool:
         return batch is self._batch and batch._version == self._version and not batch.requires_grad
+
+
+def digest(tensor: Tensor) -> Hashable:
+    content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return tensor.shape, tensor.dtype, xxhash.xxh3_128_digest(content.data)

@@ -1,7 +1,8 @@
 """A frozen timm ViT that takes prompt tokens and edits to its layers."""
 
 import copy
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -76,6 +77,7 @@ class FrozenViT(Frozen):
         self.head_dim = site_shape(self.vit.blocks[0], "q")[1] // self.heads
         self.preprocess = preprocess_for(self.vit, test_crop).eval()
         self.compiled_sizes: set[int] = set()  # The batch sizes that run compiled.
+        self.compiles_graphs = True  # Whether those become CUDA graphs.
         self.store = FeatureStore()
         # Its output on a fixed image. timm's own activation gives the second, if we changed it.
         self.probes: dict[Any, Tensor] = {None: self._checked_output()}
@@ -234,9 +236,11 @@ class FrozenViT(Frozen):
                 check_choice("a site", site, get_args(Site))
         x = self._join(tokens, prompts)
         if torch.compiler.is_exporting():  # The batch size is not known.
-            run = run_stack
+            run: Callable[..., Tensor] = run_stack
+        elif len(x) in self.compiled_sizes:
+            run = partial(run_compiled, as_graph=x.is_cuda and self.compiles_graphs)
         else:
-            run = run_compiled if len(x) in self.compiled_sizes else run_in_parts
+            run = run_in_parts
         taps = self.taps(layers, prompts)
         x = run(self.vit, x, dict(edits), rows, self._rope(tokens, prompts), taps)
         return (x[:, : -len(taps)], x[:, -len(taps) :]) if taps else (x, None)

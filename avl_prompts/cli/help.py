@@ -62,7 +62,7 @@ _GRID = (
 _SWITCH = "Add this plugin to the method. With True, --help also lists its options."
 _FIRST = {
     "run": ("data", "out", "config", "seed"),
-    "compare": ("data", "out", "config", "seeds", "class_order_seeds"),
+    "compare": ("data", "out", "config", "seeds", "class_order_seeds", "jobs", "slurm", "wait"),
 }
 _Defaults = Mapping[Method, Mapping[str, Any]]
 

@@ -1,6 +1,7 @@
 """What the commands know of a method, without importing its model or its strategy."""
 
 import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from avl_prompts.config import plugins
 from avl_prompts.config.options import Options, Spec
 from avl_prompts.config.training import PromptOptions, TrainingOptions
 
+FILE_MODULE = "method_"
+"""The start of the name under which a user's file is imported."""
 PLUGINS: dict[str, tuple[type[Options], str]] = {
     "projection": (plugins.ProjectionOptions, "avl_prompts:GradientProjectionPlugin"),
     "contrast": (plugins.ContrastOptions, "avl_prompts:PromptContrastPlugin"),
@@ -30,6 +33,23 @@ class Method:
     """The plugins that the name adds to the strategy."""
     sha256: str | None = None
     """The digest of a user's code as it was imported. Later edits do not run."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process finds the method as a command would, and imports a user's file anew."""
+        place, name = "", self.name
+        if not self.is_ours:
+            module, name = self.strategy.__module__, self.strategy.__qualname__
+            if module == "__main__" or not name.isidentifier():
+                raise ValueError(
+                    f"Another process cannot import {name}. For --jobs and --slurm, define it at "
+                    "the top level of a file other than your script."
+                )
+            place = f"{self.file if module.startswith(FILE_MODULE) else module}:"
+        return imported("avl_prompts.config.registry:find_again"), (
+            place + name,
+            self.name,
+            sys.path,
+        )
 
     @property
     def is_ours(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from avl_prompts.config import baselines
-from avl_prompts.config.method import Method, file_of, imported
+from avl_prompts.config.method import FILE_MODULE, Method, file_of, imported
 from avl_prompts.config.options import nearest
 from avl_prompts.config.training import TrainingOptions
 
@@ -70,6 +70,13 @@ def find_method(method: str | type | Method) -> Method:
     if not hasattr(module, name):
         raise ValueError(f"{place} has no class {name}.{nearest(name, dir(module))}")
     return _of_class(getattr(module, name))
+
+
+def find_again(method: str, name: str, search_path: list[str]) -> Method:
+    """Unpickle a `Method`."""
+    for folder in search_path if ":" in method else ():
+        _search_too(Path(folder))
+    return replace(find_method(method), name=name)
 
 
 def method_of_model(model: str, package: str) -> Method | None:
@@ -139,7 +146,7 @@ def _import_file(path: Path) -> Any:
     if not path.is_file():
         raise ValueError(f"The method's file {path} does not exist")
     source = path.read_bytes()
-    name = f"method_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    name = FILE_MODULE + hashlib.sha256(bytes(path) + source).hexdigest()[:12]
     if name not in sys.modules:
         _search_too(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)

@@ -109,7 +109,15 @@ class TrainingOptions(Options):
     @classmethod
     def flags(cls) -> dict[str, str]:
         """The field that each flag sets, without the flags that could have no effect."""
-        of_steps = {"lr", "epochs", "batch_size", "keep_patches", "min_crop_area", "flip"}
+        of_steps = {
+            "lr",
+            "epochs",
+            "batch_size",
+            "keep_patches",
+            "min_crop_area",
+            "flip",
+            "cuda_graph",
+        }
         idle = set() if cls.TAKES_STEPS else of_steps
         if cls.TRAINS_FIRST_TASK_ONLY or not cls.TAKES_STEPS:
             idle.add("prompts.drift_limit")
@@ -144,6 +152,8 @@ class PromptOptions(TrainingOptions):
     """On an online stream, the loss covers the classes of this many recent minibatches."""
     compile: bool = option(False, kind="incidental", flag="compile")
     """Run full minibatches through `torch.compile`, and on CUDA as CUDA graphs."""
+    cuda_graph: bool = option(False, kind="incidental", flag="cuda_graph")
+    """Record the training step as a CUDA graph, and replay it. It has not yet run on a GPU."""
     query_cache_mb: float = option(256, kind="incidental", flag=None, check=check_non_negative)
     """The MiB of memory for caching the queries of test images. 0 turns the cache off."""
 

@@ -194,6 +194,8 @@ def _classes_of(experience: Any) -> list[int]:
 class EpochMetrics(PluginMetric):
     """Avalanche's `Loss_Epoch` and `Top1_Acc_Epoch`, summed on the device so that no step waits."""
 
+    replayable = True
+
     def __init__(self) -> None:
         super().__init__()
         self.reset()
@@ -203,13 +205,17 @@ class EpochMetrics(PluginMetric):
         self._count = 0
 
     def result(self) -> dict[str, float]:
-        if self._sums is None:
+        if self._sums is None or not self._count:
             return {}
         loss, accuracy = (self._sums / self._count).tolist()
         return {"Loss_Epoch": loss, "Top1_Acc_Epoch": accuracy}
 
-    def before_training_epoch(self, strategy: StrategyView) -> None:
+    def before_training(self, strategy: StrategyView) -> None:
         self.reset()
+
+    def before_training_epoch(self, strategy: StrategyView) -> None:
+        # A recorded step goes on adding to the same tensor.
+        self._sums, self._count = None if self._sums is None else self._sums.zero_(), 0
 
     def after_update(self, strategy: StrategyView) -> None:
         labels = strategy.mb_y

@@ -13,6 +13,7 @@ from avl_prompts.config.method import PLUGINS, Method
 from avl_prompts.config.options import as_typed
 from avl_prompts.config.values import Words, checked, flag_words, takes_list
 from avl_prompts.experiments.config import (
+    WHERE_TO_RUN,
     RunConfig,
     configure,
     flags_that_shape,
@@ -21,7 +22,7 @@ from avl_prompts.experiments.config import (
     why_refused,
     without_defaults,
 )
-from avl_prompts.experiments.request import GRID, Entry, Request, has_grid
+from avl_prompts.experiments.request import GRID, CommandOptions, Entry, Request, has_grid
 
 _NAME_LENGTH = 80
 
@@ -52,6 +53,12 @@ class Plan(list[RunConfig]):
             tuple(dict.fromkeys(checked(name, shared.pop(name, default), tuple[int, ...])))
             for name, default in (("seeds", [0]), ("class_order_seeds", []))
         )
+        specs = CommandOptions.specs()
+        asked = {k: checked(k, shared.pop(k), specs[k].type) for k in WHERE_TO_RUN if k in shared}
+        command = CommandOptions(**asked)
+        self.jobs, self.slurm, self.wait = command.jobs, command.slurm, command.wait
+        if self.jobs > 1 if self.slurm is not None else not self.wait:
+            raise ValueError("Give either --jobs, or --slurm with or without --wait")
         if not request.entries or not self.seeds:
             raise ValueError("compare needs at least one method and one seed")
         self.is_sweep = any(map(has_grid, [shared, *(entry.flags for entry in request.entries)]))

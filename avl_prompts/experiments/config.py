@@ -121,7 +121,8 @@ GENERAL: dict[str, Spec] = RunOptions.specs() | {
 """The flags that have no group: the run's own, and those that the methods share."""
 SWITCHES = [flag for flag, spec in GENERAL.items() if spec.default is False]
 """The flags that are typed without a value, as --final-only and --no-final-only."""
-OF_ONE_COMMAND = ("out", "resume", "overwrite")
+WHERE_TO_RUN = ("jobs", "slurm", "wait")
+OF_ONE_COMMAND = ("out", "resume", "overwrite", *WHERE_TO_RUN)
 """The flags that are never taken from a stored file."""
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from avl_prompts.config.values import checked
 from avl_prompts.data.catalogue import check_source
 from avl_prompts.experiments.comparison import Plan, refuse_out_and_seed, why_not_shared
-from avl_prompts.experiments.config import RunConfig, configure
+from avl_prompts.experiments.config import WHERE_TO_RUN, RunConfig, configure
 from avl_prompts.experiments.request import (
     Entry,
     Named,
@@ -40,6 +40,8 @@ def plan_run(methods: Iterable[Named], flags: Mapping[str, Any]) -> RunConfig:
             "Several seeds, class_order_seeds and a grid are for compare. Use avl-prompts "
             "compare, or give run one --seed and no grid."
         )
+    for flag in merged.keys() & WHERE_TO_RUN:
+        raise ValueError(f"--{flag} is for avl-prompts compare, which also takes a single method")
     config = configure(entry.method, {"seed": seeds[0]} | merged, **entry.inherited)
     check_source(config.run.data, config.run.test_list)
     return config

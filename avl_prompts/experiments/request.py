@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from avl_prompts.checks import check_counts
 from avl_prompts.config.method import PLUGINS, Method
 from avl_prompts.config.options import Options, as_typed, nearest, option
 from avl_prompts.config.registry import find_method, names_a_method
 from avl_prompts.config.values import Words, checked, takes_list
-from avl_prompts.experiments.config import GENERAL, SWITCHES
+from avl_prompts.experiments.config import GENERAL, SWITCHES, WHERE_TO_RUN
 from avl_prompts.text import read_text, split_words
 
 GRID = "grid."
@@ -29,6 +30,12 @@ class CommandOptions(Options):
     """Run every method once with each of these seeds."""
     class_order_seeds: tuple[int, ...] = ()
     """Repeat every run with the classes shuffled by each of these seeds."""
+    jobs: int = option(1, check=check_counts)
+    """Do this many runs at a time. They share the CPU's threads, and take the GPUs in turn."""
+    slurm: tuple[str, ...] | None = None
+    """Submit the runs to Slurm, with these options of sbatch, as in partition=gpu gres=gpu:1."""
+    wait: bool = True
+    """With --slurm, wait for the runs and report them. False returns once they are submitted."""
 
 
 UNGROUPED = GENERAL | CommandOptions.specs()
@@ -120,7 +127,7 @@ def read_toml(path: Path) -> Request:
                 table[several] = [table.pop(one)]
         if not isinstance(methods := table.pop("methods", []), list):
             raise ValueError(f"methods must be a list, or [[methods]] tables, got {methods!r}")
-        flags = _toml_flags(table, "method", "methods", "seeds", "class_order_seeds")
+        flags = _toml_flags(table, "method", "methods", "seeds", "class_order_seeds", *WHERE_TO_RUN)
         return Request([_toml_entry(method) for method in methods], flags)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error

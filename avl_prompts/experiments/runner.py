@@ -79,24 +79,34 @@ def run(
 
 def run_all(
     runs: Sequence[RunConfig], console: Console, on_accepted: Callable[[], None] = lambda: None
-) -> tuple[dict[Path, Results], dict[Path, str]]:
-    """The results and the errors, by output folder. A run that fails does not stop the others."""
-    finished, failed = {}, {}
+) -> dict[Path, Results | str]:
+    """Each run's results or error, by its folder. A run that fails does not stop the others."""
+    outcomes = {}
     for number, config in enumerate(runs, start=1):
-        console.rule(characters="-")
-        label = printable(config.label or config.method.name)
-        console.print(f"Run {number} of {len(runs)}: {label}", style="bold", soft_wrap=True)
-        try:
-            finished[config.run.out] = run(config, console, True, on_accepted)
-        except Exception as error:
-            if distributed.world_size() > 1 and not isinstance(error, FloatingPointError):
-                raise  # The processes may no longer be in step.
-            failed[config.run.out] = f"{type(error).__name__}: {error}"
-            if not config.method.is_ours:  # Its author needs to know where.
-                console.print(traceback.format_exc(), soft_wrap=True)
-            console.print(f"Failed. {failed[config.run.out]}", soft_wrap=True)
+        announce(config, number, len(runs), console)
+        outcomes[config.run.out] = attempt(config, console, on_accepted)
         gc.collect()  # A strategy holds cycles, and with them a backbone's worth of memory.
-    return finished, failed
+    return outcomes
+
+
+def announce(config: RunConfig, number: int, count: int, console: Console) -> None:
+    console.rule(characters="-")
+    label = printable(config.label or config.method.name)
+    console.print(f"Run {number} of {count}: {label}", style="bold", soft_wrap=True)
+
+
+def attempt(config: RunConfig, console: Console, on_accepted: Callable[[], None]) -> Results | str:
+    """The results of one run of a comparison, or its error."""
+    try:
+        return run(config, console, True, on_accepted)
+    except Exception as error:
+        if distributed.world_size() > 1 and not isinstance(error, FloatingPointError):
+            raise  # The processes may no longer be in step.
+        if not config.method.is_ours:  # Its author needs to know where.
+            console.print(traceback.format_exc(), soft_wrap=True)
+        failure = f"{type(error).__name__}: {error}"
+    console.print(f"Failed. {failure}", soft_wrap=True)
+    return failure
 
 
 def _prepare(config: RunConfig, earlier: OutputFolder | None, console: Console) -> Prepared:

@@ -34,11 +34,15 @@ class Winner:
     """Trains it on all training images, and evaluates it on the test images."""
 
 
-def winners_of(plan: Plan, finished: Mapping[Path, Results]) -> list[Winner]:
-    """A combination with a failed run cannot win. Of equal ones, the first in the grid wins.
+def winners_of(plan: Plan, outcomes: Mapping[Path, Results | str]) -> list[Winner]:
+    """There are none until each run has finished or diverged. The first of equal ones wins.
 
     Accuracies in different protocols cannot be compared, so each protocol has its own winners.
     """
+    finished = {folder: run for folder, run in outcomes.items() if not isinstance(run, str)}
+    errors = [str(outcomes.get(c.run.out)) for c in plan if c.run.out not in finished]
+    if not all(error.startswith(FloatingPointError.__name__) for error in errors):
+        return []
     contests: dict[str, list[tuple[float, Candidate]]] = defaultdict(list)
     for candidate in plan.candidates if plan.is_sweep else ():
         folders = [c.run.out for c in plan if c.run.out.parent == candidate.config.run.out]

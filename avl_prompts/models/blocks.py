@@ -84,7 +84,7 @@ class LowRankChanges(nn.Module):
         scale: float = 1.0,
     ) -> None:
         super().__init__()
-        sites, self.scale = tuple(sites), scale
+        sites, self.scale = tuple(dict.fromkeys(sites)), scale
         self.places = [(layer, site) for layer in layers for site in sites]
         backbone.check_layers({layer for layer, _ in self.places})
         check_counts(rank=rank)
@@ -97,8 +97,11 @@ class LowRankChanges(nn.Module):
 
     def forward(self) -> Edits:
         changes: dict[int, dict[Site, LowRank]] = {}
-        for (layer, site), down, up in zip(self.places, self.down, self.up, strict=True):
-            changes.setdefault(layer, {})[site] = LowRank(down, self.scale * up)
+        downs, ups, count = [*self.down], [*self.up], len({site for _, site in self.places})
+        for first in range(count):  # One operation scales a site's changes in all layers.
+            ups[first::count] = (self.scale * torch.stack(ups[first::count])).unbind()
+        for (layer, site), down, up in zip(self.places, downs, ups, strict=True):
+            changes.setdefault(layer, {})[site] = LowRank(down, up)
         return Edits({layer: Edit(low_rank=own) for layer, own in changes.items()})
 
     def prompt_parameters(self) -> Iterator[Prompt]:

@@ -37,6 +37,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
 
     Options = StatisticsOptions
     options: StatisticsOptions
+    replayable = True
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
         super().__init__(*values, **keywords)

@@ -96,12 +96,15 @@ class PromptContrastPlugin(StagedPlugin):
 
     Options = ContrastOptions
     options: ContrastOptions
+    replayable = True
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
         self._own_loss = (
             keywords.pop("loss") if isinstance(keywords.get("loss"), nn.Module) else None
         )
         super().__init__(*values, **keywords)
+        if (own := self._own_loss) is not None and type(own).__module__ != losses.__name__:
+            self.replayable = vars(type(own)).get("replayable", False)
         self.previous_prompts: dict[str, Tensor] = {}
         # Both are built at the first step, which tells the width of the features.
         self.loss: nn.Module | None = None
@@ -194,8 +197,11 @@ class PromptContrastPlugin(StagedPlugin):
         weights = self.options.contrast_weight, self.options.previous_weight
         for weight, term in zip(weights, terms, strict=False):
             strategy.loss = strategy.loss + weight * term
-        self._sums = self._sums + as_float64(torch.stack(terms).detach())
-        self._steps += 1
+        self._sums += as_float64(torch.stack(terms).detach())
+
+    def after_training_iteration(self, strategy: StrategyView, **kwargs: Any) -> None:
+        self._steps += bool(self.consolidations)
+        super().after_training_iteration(strategy, **kwargs)
 
     def consolidate(self, strategy: StrategyView, workers: int) -> None:
         if self._steps:

@@ -35,6 +35,7 @@ class DriftLimit(StatefulPlugin):
 
     Options = DriftLimitOptions
     options: DriftLimitOptions
+    replayable = True
     images = 0
     _before: Version
 

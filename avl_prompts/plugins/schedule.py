@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from avl_prompts.config.plugins import ScheduleOptions
 from avl_prompts.data.experiences import is_online
 from avl_prompts.plugins.base import StatefulPlugin
@@ -14,17 +12,15 @@ from avl_prompts.view import StrategyView
 class TaskSchedule(StatefulPlugin):
     """Scales each group's learning rate for the length of a step, and then puts it back.
 
-    It follows the strategy's option `schedule`, and combines with a scheduler of the user's. If the
-    optimizer's rate is a tensor, so is the scale, and the step has no Python value that changes.
+    It follows the strategy's option `schedule`, and combines with a scheduler of the user's.
     """
 
     Options = ScheduleOptions
     options: ScheduleOptions
+    replayable = True
 
     def before_training_exp(self, strategy: StrategyView, **kwargs: Any) -> None:
         self._steps = strategy.train_epochs * len(strategy.dataloader)
-        rate = strategy.optimizer.param_groups[0]["lr"]
-        self._scale = torch.ones_like(rate) if isinstance(rate, torch.Tensor) else 1.0
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
         clock = strategy.clock
@@ -37,12 +33,12 @@ class TaskSchedule(StatefulPlugin):
                 scale *= _cosine(epoch / epochs)
             case "epochs":  # CODA-Prompt's scheduler is stepped so that it lags by one epoch.
                 scale *= math.cos(0.495 * math.pi * max(epoch - 1, 0) / max(epochs - 1, 1))
-        self._scale = self._scale.fill_(scale) if isinstance(self._scale, torch.Tensor) else scale
+        self.scale = scale
 
     def before_update(self, strategy: StrategyView, **kwargs: Any) -> None:
         self._rates = [group["lr"] for group in strategy.optimizer.param_groups]
         for group in strategy.optimizer.param_groups:
-            group["lr"] = group["lr"] * self._scale
+            group["lr"] = group["lr"] * self.scale
 
     def after_update(self, strategy: StrategyView, **kwargs: Any) -> None:
         for group, rate in zip(strategy.optimizer.param_groups, self._rates, strict=True):

@@ -16,6 +16,7 @@ from avl_prompts.config.method import PLUGINS, imported
 from avl_prompts.config.registry import find_method
 from avl_prompts.deploy.loading import load_model
 from avl_prompts.models.probing import evaluating
+from avl_prompts.testing.recording import RecordedOperations
 from avl_prompts.testing.samples import (
     COLOURS,
     colour_benchmark,
@@ -37,8 +38,8 @@ class MethodContract:
 
     Derive a class whose name begins with `Test`, and set its `method`. The tests check that the
     method learns, that a prediction does not depend on its batch, that a seed fixes the result,
-    that a checkpoint resumes exactly, and that plugins take effect. They train on three tasks of
-    two colours each, with a random backbone of width 32.
+    that a checkpoint resumes exactly, that a replayed step is right, and that plugins take effect.
+    They train on three tasks of two colours each, with a random backbone of width 32.
     """
 
     method: ClassVar[str | type]
@@ -149,6 +150,20 @@ class MethodContract:
         resumed.load(tmp_path)
         resumed.train(stream[2])
         assert torch.equal(_logits(resumed, x), _logits(whole, x))
+
+    def test_a_replayed_step_gives_the_same_weights(self) -> None:
+        """For a class that declares `replayable = True`, and for this library's own."""
+        self.prompt_method(trains=True)
+        method, outcomes, graphs = find_method(self.method), [], RecordedOperations()
+        if not (method.is_ours or vars(method.strategy).get("replayable")):
+            pytest.skip("it is not declared replayable")
+        for replays in (False, True):
+            strategy = self.build(cuda_graph=True, train_epochs=2, train_mb_size=4)
+            strategy.step_replay.graphs = (lambda: graphs) if replays else None
+            strategy.train(colour_benchmark().train_stream)
+            outcomes.append(strategy.model.state_dict())
+        assert graphs.replays > graphs.recordings, "It was not replayed, and the log says why"
+        assert_close(*outcomes, atol=0, rtol=0, msg="A Python value changes between its steps")
 
     @pytest.mark.parametrize("name", [*PLUGINS, *_AVALANCHE_PLUGINS])
     def test_a_plugin_takes_effect_on_later_tasks(self, name: str) -> None:

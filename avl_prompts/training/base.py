@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from inspect import signature
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -94,7 +95,7 @@ class Strategy(_Template):
         if needed not in keywords:
             raise TypeError(f"{type(self).__name__} needs the keyword {needed}")
         classes = keywords.pop(needed)
-        if not callable(optimizer := optimizer or self.default_optimizer):
+        if not callable(optimizer or self.default_optimizer):
             raise TypeError(
                 "optimizer must build an optimizer, as torch.optim.AdamW or "
                 "functools.partial(torch.optim.SGD, momentum=0.9) do"
@@ -114,7 +115,7 @@ class Strategy(_Template):
         self.classes = SeenClasses(self.network.head.out_features, options, device)
         super().__init__(
             **self.template_keywords() | template_keywords,
-            optimizer=optimizer(self.network.parameters(), lr=options.lr),
+            optimizer=(optimizer or self._own_optimizer)(self.network.parameters(), lr=options.lr),
             train_mb_size=options.train_mb_size,
             train_epochs=epochs,
             eval_mb_size=options.eval_mb_size,
@@ -148,6 +149,14 @@ class Strategy(_Template):
     def build_model(self, backbone: str | nn.Module, classes: Any, dtype: torch.dtype) -> Any:
         """A `FeatureModel` on `self.device`."""
         raise NotImplementedError
+
+    def _own_optimizer(self, parameters: Iterable[Tensor], lr: float) -> Optimizer:
+        """A CUDA graph needs the fused form."""
+        build = self.default_optimizer
+        fuses = (
+            getattr(self.options, "cuda_graph", False) and "fused" in signature(build).parameters
+        )
+        return build(parameters, lr=lr, **({"fused": True} if fuses else {}))
 
     def template_keywords(self) -> dict[str, Any]:
         """What the Avalanche template takes for the model, the loss and the method's options."""

@@ -1,7 +1,8 @@
 """How a prompt method trains: a task, an epoch and a step, and its checkpoints."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 
 from avl_prompts import distributed
 from avl_prompts.backbones.loading import check_nothing_to_train, load_vit
+from avl_prompts.backbones.memo import digest
 from avl_prompts.config.method import PLUGINS, imported
 from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
+from avl_prompts.heads.base import as_head
 from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
 from avl_prompts.optimizers import OptimizerState, add_parameters, gradients
 from avl_prompts.passes import ImageSet
@@ -28,7 +31,9 @@ from avl_prompts.storage.files import sole_writer
 from avl_prompts.storage.upgrades import by_class_name
 from avl_prompts.training.base import Strategy
 from avl_prompts.training.compatibility import check_fits, inherit_options
+from avl_prompts.training.foreign import acting, changed
 from avl_prompts.training.online import skipping_absent_classes
+from avl_prompts.training.replaying import StepReplay
 from avl_prompts.training.saving import Rollback, load_state_dict, named_parameters, state_dict
 from avl_prompts.training.seen_classes import TaskLoss
 
@@ -60,6 +65,8 @@ class PromptTemplate(Strategy, SupervisedTemplate):
     """The class of the method's model."""
     Options: ClassVar[type[PromptOptions]] = PromptOptions
     """The dataclass whose fields are the method's keywords."""
+    replayable: ClassVar[bool]
+    """Set it to True in your class, to let `cuda_graph` replay its step and its model's."""
     options: PromptOptions
     """The values of the options in use."""
     model: PromptModel
@@ -77,11 +84,12 @@ class PromptTemplate(Strategy, SupervisedTemplate):
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
-        self.optimizer_state = OptimizerState()
+        self.optimizer_state, self.step_replay = OptimizerState(), StepReplay()
         if self.options.compile:  # Other sizes are rare, and each would be compiled on its own.
             place = distributed.rank(), distributed.world_size()
             full = self.train_mb_size, self.eval_mb_size
             self.model.backbone.compiled_sizes = {len(Shard(size, *place).rows) for size in full}
+            self.model.backbone.compiles_graphs = not self.options.cuda_graph  # They cannot nest.
         if distributed.rank():
             self.evaluator.loggers = []
 
@@ -173,6 +181,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
 
     def _train_cleanup(self) -> None:
         super()._train_cleanup()
+        self.step_replay.forget()
         self._forget_task()
 
     def _forget_task(self) -> None:
@@ -185,6 +194,9 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         is_later = self.options.TRAINS_FIRST_TASK_ONLY and self.clock.train_exp_counter
         if is_later or not self.options.TAKES_STEPS:
             return
+        step = (
+            partial(self.step_replay.step, self) if self.options.cuda_graph else self.training_step
+        )
         for batch in self.dataloader:
             if self._stop_training:
                 break
@@ -192,7 +204,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             self._unpack_minibatch()
             with self.model.backbone.store.holding(self.mb_x, self._fixed_queries(unaugmented)):
                 self._before_training_iteration(**kwargs)
-                self.training_step(**kwargs)
+                step(**kwargs)
                 self._after_training_iteration(**kwargs)
         self._check_finite()
 
@@ -228,10 +240,14 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             with self.shard.counting([model.get_buffer(name) for name in counted]):
                 features, self.mb_method_loss = model.training_features(self.mb_x)
             return model.training_logits(features)
+        kept = model.backbone.store.held(self.mb_x, "features")
+        features = self._head_input(self.mb_x) if kept is None else kept
+        return self._masked_logits(self._for_metrics(model.head(features)))
+
+    def _head_input(self, x: Tensor) -> Tensor:
         tasks = self._known_tasks()
-        experience = None if tasks is None else self.classes.experience_of(tasks)
-        return self._masked_logits(
-            self._for_metrics(model.head(model.head_input(self.mb_x, experience)))
+        return self.model.head_input(
+            x, None if tasks is None else self.classes.experience_of(tasks)
         )
 
     def criterion(self) -> Tensor:
@@ -245,18 +261,18 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             super().optimizer_step()
 
     def eval_epoch(self, **kwargs: Any) -> None:
-        backbone, store = self.model.backbone, self.model.backbone.store
-        store.begin_evaluation(backbone.setup(), self.options.query_cache_mb)
-
-        def compute_queries() -> Tensor:
-            return backbone.embed_and_query(self.mb_x)[1]
-
+        backbone, store, fixed = self.model.backbone, self.model.backbone.store, self._fixed_state()
+        store.begin_evaluation((backbone.setup(), fixed), self.options.query_cache_mb)
+        # Later evaluations reuse the features if those are fixed, and otherwise the queries.
+        name = "features" if fixed else "query"
+        compute = self._head_input if fixed else lambda x: backbone.embed_and_query(x)[1]
         for batch in self.dataloader:
             self.mbatch = batch
-            key = store.test_key(self.mb_x) if self.model.uses_query else None
+            key = store.test_key(self.mb_x) if fixed or self.model.uses_query else None
             self._unpack_minibatch()
-            queries = None if key is None else store.test_queries(key, compute_queries)
-            with store.holding(None if key is None else self.mb_x, queries):
+            with store.holding(None if key is None else self.mb_x):
+                if key is not None:
+                    store.get(name, self.mb_x, partial(store.test_results, key, compute))
                 self._before_eval_iteration(**kwargs)
                 self._before_eval_forward(**kwargs)
                 self.mb_output = self.forward()
@@ -264,6 +280,18 @@ class PromptTemplate(Strategy, SupervisedTemplate):
                 self.loss = self.criterion()
                 self._after_eval_iteration(**kwargs)
         self._check_finite()
+
+    def _fixed_state(self) -> Hashable | None:
+        """All that the features depend on, for a method whose later tasks will not change them."""
+        options, model = self.options, self.model
+        if options.TAKES_STEPS and not options.TRAINS_FIRST_TASK_ONLY:
+            return None
+        in_loop = ["before_eval_iteration", "before_eval_forward", "after_eval_iteration"]
+        if changed(model.modules()) or acting(self.plugins, in_loop):
+            return None
+        state = model.state_dict().items()
+        own = [digest(value) for name, value in state if not name.startswith("head.")]
+        return as_head(model.head).layers, *own
 
     def _unpack_minibatch(self) -> None:
         if distributed.world_size() > 1:
@@ -276,6 +304,11 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         if self.model.backbone.compiled_sizes and self.device.type == "cuda":
             torch.compiler.cudagraph_mark_step_begin()
         super()._unpack_minibatch()
+
+    def _prepared(self, images: Tensor) -> Tensor:
+        if self.options.cuda_graph and self.is_training:
+            return self.step_replay.prepare(self, super()._prepared, images)
+        return super()._prepared(images)
 
     def _fixed_queries(self, images: Tensor) -> Tensor | None:
         """The queries of the minibatch's unaugmented `images`, if the model trains on those."""
@@ -295,7 +328,7 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         """Hold the images as the plugins left them, so that all passes read the same patches."""
         backbone, x = self.model.backbone, self.mb_x
         with distributed.own_random_state(self.device, -1 - self.clock.train_iterations):
-            backbone.hold(x, backbone.store.held_query(x), self.options.keep_patches)
+            backbone.hold(x, backbone.store.held(x), self.options.keep_patches)
 
     def _share_gradients(self) -> None:
         if self.shard.ranks > 1:

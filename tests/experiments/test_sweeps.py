@@ -76,7 +76,10 @@ def test_the_winner_has_the_best_mean_of_those_that_finished_on_each_stream():
     runs = plan("l2p --grid.lr 1 2 3 --grid.tasks 2 5 --seeds 0 1")
     table = {1: (90, 10), 2: (60, 50), 3: (99, 99)}
     finished = scored(runs, lambda run: table[run.options.get("lr")][run.run.seed] - run.run.tasks)
-    del finished[Path("out/l2p_lr_3_tasks_2/seed1")]
+    del finished[last := Path("out/l2p_lr_3_tasks_2/seed1")]
+    assert winners_of(runs, finished) == []
+    assert winners_of(runs, finished | {last: "BlockingIOError: Another command is writing"}) == []
+    finished[last] = "FloatingPointError: Stopped on a non-finite loss"
     found = [(w.chosen, w.final_accuracy, w.rivals) for w in winners_of(runs, finished)]
     assert found == [({"lr": 2, "tasks": 2}, 53, 1), ({"lr": 3, "tasks": 5}, 94, 2)]
 

@@ -8,6 +8,7 @@ from simulated_cuda.installing import install
 
 NOT_SIMULATED = {
     "test_cuda_graphs_learn_what_plain_cuda_does": "CUDA graphs are not simulated",
+    "test_a_real_graph_learns_what_eager_steps_do": "CUDA graphs are not simulated",
     "test_deterministic_mode_takes_no_more_memory": "a GPU's memory is not simulated",
 }
 

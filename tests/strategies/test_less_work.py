@@ -25,8 +25,12 @@ from avl_prompts import (
     ClassStatisticsPlugin,
     CLIPPrompt,
     DualPrompt,
+    FrozenViT,
     GradientProjectionPlugin,
+    RanPAC,
+    SimpleCIL,
     SinglePrompt,
+    ZeroShotCLIP,
     baselines,
     load_model,
 )
@@ -237,3 +241,28 @@ def test_a_checkpoint_moves_between_fp16_and_the_other_precisions(method, backbo
     for precision, error in (("fp16", 1e-5), ("fp32", 0.05)):
         model = load_model(tmp_path, backbone=backbone(), precision=precision)
         assert_close(model(x)[:, :2], expected, atol=error, rtol=0)
+
+
+@pytest.mark.parametrize("method", [SimpleCIL, RanPAC, ZeroShotCLIP])
+def test_fixed_features_are_computed_once_for_each_test_image(method, monkeypatch):
+    benchmark, embedded, embed, outputs = colour_benchmark(), [], FrozenViT._embed, []
+    monkeypatch.setattr(
+        FrozenViT, "_embed", lambda *call: embedded.append(len(call[1])) or embed(*call)
+    )
+
+    def evaluate(strategy, tasks):
+        embedded.clear()
+        strategy.eval(benchmark.test_stream[:tasks])
+        return sum(embedded)
+
+    strategy = make(method, plugins=[ClassStatisticsPlugin(16)])
+    for task, experience in enumerate(benchmark.train_stream, start=1):
+        strategy.train(experience)
+        assert evaluate(strategy, task) == 16
+    if method is RanPAC:
+        strategy.model.adapters[0].up.bias.data += 1
+        assert evaluate(strategy, 3) == 48
+    kept = strategy.eval(benchmark.test_stream)
+    strategy.plugins.append(Hooks(before_eval_forward=outputs.append))  # It may change anything.
+    assert evaluate(strategy, 3) == 48
+    assert strategy.eval(benchmark.test_stream) == kept

@@ -73,7 +73,7 @@ def test_the_cache_keeps_the_latest_within_its_limit():
     store, computed = FeatureStore(), []
     store.begin_evaluation(setup=None, megabytes=1)
     for key in [0, 1, 2, 3, 0, 4, 0, 1]:
-        store.test_queries(key, lambda key=key: computed.append(key) or torch.zeros(2**16))
+        store.test_results(key, lambda key: computed.append(key) or torch.zeros(2**16), key)
         assert store.test_bytes <= 2**20
     assert computed == [0, 1, 2, 3, 4, 1]
 

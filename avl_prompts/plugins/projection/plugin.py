@@ -41,6 +41,7 @@ class GradientProjectionPlugin(StagedPlugin):
 
     Options = ProjectionOptions
     options: ProjectionOptions
+    replayable = True
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
         super().__init__(*values, **keywords)
