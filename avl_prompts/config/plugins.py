@@ -66,8 +66,8 @@ class StatisticsOptions(Options):
     """What the head reads. "random" is RanPAC's head. "all" adds the last feature itself, those of
     the inner layers, and CLIP's texts."""
     inner_layers: tuple[int, ...] | None = None
-    """The layers whose entering class token and mean patch token the head reads. None means the
-    last layer, and the one at three quarters of the depth."""
+    """The layers whose entering class token and mean patch token the head reads. None means 7
+    and 10 of twelve layers, and the same shares of another depth."""
     correct_drift: bool = True
     """Measure how each task changed the features, and undo that change for the solved head."""
     drift_samples: int = option(512, check=check_counts)

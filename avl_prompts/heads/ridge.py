@@ -1,6 +1,7 @@
 """Ridge regression from a Gram matrix, in fp32, with a penalty that cross-validation picks."""
 
 import math
+from bisect import bisect
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch.linalg import solve_triangular
 # The penalties are multiples of the Gram matrix's mean eigenvalue. Smaller ones are unsafe, because
 # images that recur, as on a task-free stream, pass for independent ones and favour them.
 PENALTIES = [10 ** (step / 4) for step in range(-8, 9)]
-_FIRST_TRIED = 8
+_USUAL_PENALTY = 0.25  # With as many images as features. It falls in proportion to the images.
 _PROBES = 256
 _EXTRA_DIRECTIONS = 32
 _LEAST_ERROR = 1e-5  # Of the targets' energy. Rounding hides a smaller one.
@@ -57,7 +58,7 @@ class Ridge(NamedTuple):
 
 
 def fit_ridge(gram: Tensor, targets: Tensor, energy: float, images: float, rank: int) -> Ridge:
-    """Walk from the middle penalty to the one that generalised cross-validation prefers.
+    """Walk from the usual penalty to the one that generalised cross-validation prefers.
 
     The walk always starts there, so that the result does not depend on earlier solutions.
 
@@ -69,6 +70,8 @@ def fit_ridge(gram: Tensor, targets: Tensor, energy: float, images: float, rank:
         rank: An upper bound on the rank of X.
     """
     unit, basis = max(gram.diagonal().mean().item(), 1e-30), None
+    usual = _USUAL_PENALTY * len(gram) / rank
+    step = min(bisect(PENALTIES, usual / 10 ** (1 / 8)), len(PENALTIES) - 1)  # The nearest.
     generator = torch.Generator().manual_seed(0)
     if (span := rank + _EXTRA_DIRECTIONS) < len(gram) / 6:
         # Few images span few directions. In the others, the probes would only gather noise.
@@ -94,7 +97,6 @@ def fit_ridge(gram: Tensor, targets: Tensor, energy: float, images: float, rank:
         error = math.inf if failed or freedom >= images else residual / (images - freedom) ** 2
         return Ridge(weight, penalty, freedom, error)
 
-    step = _FIRST_TRIED
     while step + 1 < len(PENALTIES) and fit(step + 1).error <= fit(step).error:
         step += 1
     while step > 0 and fit(step - 1).error < fit(step).error:

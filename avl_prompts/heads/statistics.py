@@ -15,7 +15,7 @@ _DRIFT_PENALTY = 2.0
 _MOST_LEVERAGE = 0.99
 # These were chosen on held-out training images.
 _NOISE_IMAGES, _MOST_GAIN = 2.5, 2.0
-_LAST_WEIGHT, _INNER_WEIGHT = 1.0, 0.5  # That of the random features is 1.
+_INNER_IMAGES = 8  # With so many images per class, the inner features get half of their weight.
 # The bytes for each entry of the square matrix. Solving holds the triangle, the square and its
 # factor. Saving holds three copies of the triangle in the host's memory.
 _BYTES_TO_SOLVE, _BYTES_TO_SAVE = 16, 6
@@ -172,6 +172,7 @@ class ClassStatistics(nn.Module):
             means = self.means[seen] - centre
             gram = self.scatter.square().addmm_(means.T, means, alpha=even)
             scales = self._scales(gram.diagonal() / images, centre)[:, None]
+            scales[self.last_layer.stop :] *= worth / (worth + _INNER_IMAGES * len(means))
             gram.mul_(scales).mul_(scales.T)
             energy = images - intercepts * even
             ridge = fit_ridge(gram, even * scales * means.T, energy, worth - intercepts, images)
@@ -220,16 +221,12 @@ class ClassStatistics(nn.Module):
         return (shares[:, None] * self.means).sum(dim=0), shares * self._gains()
 
     def _scales(self, variances: Tensor, centre: Tensor) -> Tensor:
-        """Return the factor for each coordinate that gives its block's deviation its weight."""
+        """Return the factor for each coordinate that gives its block a total variance of 1."""
         if self.random_only:
             return torch.ones_like(variances)
-        weights = [1.0, _LAST_WEIGHT, *[_INNER_WEIGHT] * len(self.widths[1:])]
         # The second term keeps the rounding errors of a constant block small.
         blocks = (variances + 1e-6 * centre.square() + 1e-20).split(self.blocks)
-        pairs = zip(weights, blocks, strict=True)
-        return torch.cat(
-            [(weight / block.sum().sqrt()).expand_as(block) for weight, block in pairs]
-        )
+        return torch.cat([block.sum().rsqrt().expand_as(block) for block in blocks])
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self.means.device.type, enabled=False)

@@ -98,7 +98,7 @@ def solved_head(
             f"{type(model).__name__} is none"
         )
     if layers is None and has_layers and not random_only:
-        layers = tuple({3 * backbone.depth // 4, backbone.depth - 1})
+        layers = (7 * backbone.depth // 12, 10 * backbone.depth // 12)
     layers = tuple(sorted(set(layers or ())))
     widths = [shape[0], *([backbone.width] * len(backbone.taps(layers)) if layers else ())]
     if device is not None:

@@ -88,7 +88,9 @@ def task(benchmark: Benchmark) -> Iterator[list[Any]]:
         "dualprompt": ({}, half),
     }.items():
         ends = (variants[0], variants[-1]) if benchmark.compiles(method) else ()
-        for options in (*variants, *({"compile": True} | end for end in ends)):
+        replayed = ({}, {"compile": True})[: (1 + bool(ends)) * benchmark.cuda]
+        graphs = ({"cuda_graph": True} | own for own in replayed)
+        for options in (*variants, *({"compile": True} | end for end in ends), *graphs):
             name = ", ".join([method, *(f"{key}={value}" for key, value in options.items())])
             jobs[name] = ("ours.task", method, options)
     steps = benchmark.steps or (60 if benchmark.cuda else 1)

@@ -38,8 +38,6 @@ from avl_prompts import (
 )
 from avl_prompts.heads.statistics import ClassStatistics
 
-WEIGHTS = 1, 1, 0.5, 0.5, 0.5, 0.5
-
 
 @pytest.mark.parametrize("features", ["all", "random"])
 @pytest.mark.parametrize("order", [*permutations(range(3)), (0, 1, 0, 2, 1, 2)])
@@ -52,11 +50,12 @@ def test_with_a_frozen_prompt_it_is_one_solve_on_all_features(order, features):
     (x, labels), (test, _) = colour_images(), colour_images(seed=1)
     rows = torch.cat([(labels // 2 == task).nonzero()[:, 0] for task in order])
     statistics, logits = plugin.statistics(strategy), strategy.model(test)
-    pooled = strategy.model.features(torch.cat([x[rows], test]), layers=(3, 4)).split(32, dim=1)
+    pooled = strategy.model.features(torch.cat([x[rows], test]), layers=(2, 4)).split(32, dim=1)
     blocks = [(pooled[0] @ statistics.projection).relu(), *pooled]
     if features == "all":
         spreads = [block[: len(rows)].var(dim=0, correction=0).sum().sqrt() for block in blocks]
-        blocks = [w * b / s for w, b, s in zip(WEIGHTS, blocks, spreads, strict=True)]
+        weights = 1, 1, *[len(rows) / (len(rows) + 8 * 6)] * 4
+        blocks = [w * b / s for w, b, s in zip(weights, blocks, spreads, strict=True)]
     train, test = np.split(np.hstack(blocks if features == "all" else blocks[:1]), [len(rows)])
     ridge = Ridge(statistics.penalty, fit_intercept=features == "all")
     ridge.fit(train.astype(float), np.eye(6)[labels[rows]])
@@ -132,11 +131,11 @@ def test_the_inner_layers_are_an_option_of_models_that_give_them():
     def head(method, **options):
         return make(method, plugins=[ClassStatisticsPlugin(8, **options)]).model.head
 
-    assert head(SinglePrompt).layers == (3, 4)
+    assert head(SinglePrompt).layers == (2, 4)
     assert head(SinglePrompt, inner_layers=[1]).statistics.blocks == [8, 32, 32, 32]
     assert head(Plain).statistics.blocks == [8, 32]
     assert head(RanPAC).statistics.blocks == [8]
-    assert head(RanPAC, features="all").layers == (3, 4)
+    assert head(RanPAC, features="all").layers == (2, 4)
     for method, options, cause in (
         (Plain, {"inner_layers": [1]}, "takes `layers`"),
         (RanPAC, {"inner_layers": [1]}, 'needs features="all"'),
