@@ -95,10 +95,11 @@ def main() -> None:
     if rerun.dry_run:
         return
     console = Console(markup=False, emoji=False, highlight=False, stderr=True)
-    finished, failed = run_all([run for _, runs in plans for run in runs], console)
+    outcomes = run_all([run for _, runs in plans for run in runs], console)
+    failed = {path: error for path, error in outcomes.items() if isinstance(error, str)}
     print(f"| {' | '.join(_HEADER)} |\n{'|---' * len(_HEADER)}|")
     for cell, runs in plans:
-        print(row(cell, [finished[run.run.out] for run in runs if run.run.out in finished]))
+        print(row(cell, [outcomes[run.run.out] for run in runs if run.run.out not in failed]))
     if failed:
         raise SystemExit("\n".join(f"{path}: {error}" for path, error in failed.items()))
 

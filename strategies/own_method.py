@@ -48,3 +48,4 @@ class MyModel(PromptModel):
 class MyMethod(PromptTemplate):
     Options = MyOptions
     Model = MyModel
+    replayable = True

@@ -84,7 +84,7 @@ class LowRankChanges(nn.Module):
         scale: float = 1.0,
     ) -> None:
         super().__init__()
-        sites, self.scale = tuple(dict.fromkeys(sites)), scale
+        sites, self.scale = tuple(sites), scale
         self.places = [(layer, site) for layer in layers for site in sites]
         backbone.check_layers({layer for layer, _ in self.places})
         check_counts(rank=rank)
@@ -97,10 +97,12 @@ class LowRankChanges(nn.Module):
 
     def forward(self) -> Edits:
         changes: dict[int, dict[Site, LowRank]] = {}
-        downs, ups, count = [*self.down], [*self.up], len({site for _, site in self.places})
-        for first in range(count):  # One operation scales a site's changes in all layers.
-            ups[first::count] = (self.scale * torch.stack(ups[first::count])).unbind()
-        for (layer, site), down, up in zip(self.places, downs, ups, strict=True):
+        ups = [*self.up]
+        for shape in dict.fromkeys(up.shape for up in ups):  # One operation scales all of a shape.
+            alike = [i for i, up in enumerate(ups) if up.shape == shape]
+            for i, up in zip(alike, self.scale * torch.stack([ups[i] for i in alike]), strict=True):
+                ups[i] = up
+        for (layer, site), down, up in zip(self.places, self.down, ups, strict=True):
             changes.setdefault(layer, {})[site] = LowRank(down, up)
         return Edits({layer: Edit(low_rank=own) for layer, own in changes.items()})
 

@@ -29,7 +29,10 @@ def test_a_plain_module_answers_as_a_trained_head(kind):
 
 
 def test_an_earlier_checkpoint_without_statistics_leaves_them_empty(tmp_path, monkeypatch):
-    strategy, (x, _) = make(SinglePrompt, plugins=[ClassStatisticsPlugin(8)]), colour_images()
+    strategy, (x, _) = (
+        make(SinglePrompt, plugins=[ClassStatisticsPlugin(8, features="random")]),
+        colour_images(),
+    )
     strategy.save(tmp_path)
     state, logits = read_checkpoint(tmp_path), strategy.model(x)
     empty = {

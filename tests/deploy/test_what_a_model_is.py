@@ -15,7 +15,6 @@ from torchvision import transforms
 
 from avl_prompts import DualPrompt, SimpleCIL, SinglePrompt, export, load_model, teach
 from avl_prompts.cli import main
-from avl_prompts.deploy import teaching
 from avl_prompts.storage.checkpoint import read_checkpoint
 
 
@@ -118,16 +117,10 @@ def test_solve_head_takes_the_default_size_for_its_width(monkeypatch):
     for label in range(6):
         shutil.copytree(f"data/train/class{label}", f"all/{label}")
     monkeypatch.setattr("avl_prompts.config.options.WIDE", stored_vit().embed_dim)
-    sizes, build = [], teaching.ClassStatistics
-
-    def small(width, classes, size, seed):
-        sizes.append(size)
-        return build(width, classes, 8, seed)
-
-    monkeypatch.setattr(teaching, "ClassStatistics", small)
     teach("model", "all", "out", solve_head=True)
-    saved = read_checkpoint("out")["settings"]["plugins"]["ClassStatisticsPlugin"]
-    assert sizes == [saved["size"]] == [10_000]
+    saved = read_checkpoint("out")
+    size = saved["settings"]["plugins"]["ClassStatisticsPlugin"]["size"]
+    assert saved["weights"]["head.statistics.projection"].shape[1] == size == 4000
 
 
 @pytest.mark.parametrize("test_crop", [1, 0.8])

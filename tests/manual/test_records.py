@@ -8,6 +8,7 @@ from avl_prompts.cli import parse
 from avl_prompts.config.options import wide_defaults
 from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments.request import read_keywords
+from avl_prompts.experiments.results import with_absent
 from manual.pages import ROOT
 
 CONFIGS = ROOT / "benchmarks/configs"
@@ -22,6 +23,11 @@ def records_of(name):
     return [json.loads(path.read_bytes()) for path in paths]
 
 
+def flags_of(record):
+    settings = record["settings"]
+    return read_keywords(with_absent(settings, METHODS[settings["method"]].absent()))
+
+
 @pytest.fixture(autouse=True)
 def _data_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -31,7 +37,7 @@ def _data_folders(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(p.name for p in (ROOT / "benchmarks/results").iterdir()))
 def test_each_record_has_the_settings_of_its_configuration(name):
-    records = [read_keywords(record["settings"]) for record in records_of(name)]
+    records = [flags_of(record) for record in records_of(name)]
     by_folder = {record["out"]: record for record in records}
     runs = runs_of(name)
     assert {run.run.out.as_posix() for run in runs} == by_folder.keys()
@@ -46,6 +52,7 @@ def test_the_recipes_defaults_for_vit_b_won_its_sweep_and_are_those_of_its_full_
     best = METHODS["best"]
     defaults = best.defaults() | wide_defaults(best.specs())
     defaults |= {"image_size": 224, "precision": "bf16", "recent_batches": None}
+    defaults |= {"statistics.size": 10_000}  # Those runs have RanPAC's head, and its default size.
     for record in (max(sweep, key=lambda record: record["final_accuracy"]), full):
         settings = read_keywords(record["settings"])
         shared = defaults.keys() & settings.keys() - {"device", "compile"}

@@ -77,7 +77,8 @@ def test_other_settings_get_other_rows_and_other_streams_other_tables(tmp_path):
 
 @pytest.mark.usefixtures("no_pictures")
 def test_an_added_part_is_named_even_without_a_namesake(tmp_path):
-    write_run(tmp_path / "a", "single", 50.0, statistics={"enabled": True, "size": 9})
+    statistics = {"enabled": True, "size": 9, "features": "all"}
+    write_run(tmp_path / "a", "single", 50.0, statistics=statistics)
     parts = {"statistics": {"enabled": True}, "prompts": {"drift_limit": 0.05}}
     write_run(tmp_path / "b", "best", 50.0, contrast={"weight": 1}, **parts)
     labels = [row["method"] for row in report(tmp_path)]

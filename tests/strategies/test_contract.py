@@ -1,5 +1,6 @@
 """The contract, on every registered method and on the guide's own."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from avl_prompts.config import registry
 from avl_prompts.testing import MethodContract
 
 OWN = f"{Path(__file__).parents[2]}/strategies/own_method.py:MyMethod"
-CLIP = {"optimizer": torch.optim.Adam, "image_lr_scale": 1}  # Random towers have more to learn.
+# Random towers have more to learn.
+CLIP = {"optimizer": partial(torch.optim.Adam, fused=True), "image_lr_scale": 1}
 KEYWORDS = {"clip": CLIP, "clip-pgp": CLIP, "dualprompt": {"num_experts": 1}}
 # They differ from their base in one plugin, with which dualprompt-pgp takes the whole contract.
 VARIANTS = [name for name in registry.METHODS if name.endswith("-pgp") and name != "dualprompt-pgp"]
