@@ -1,6 +1,7 @@
 """Time what users call besides a prompt method's training, on a small and a ten times larger input.
 
 python benchmarks/commands.py
+python benchmarks/commands.py --architecture vit_base_patch16_224 --image-size 224 --no-others
 """
 
 import io
@@ -11,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,9 @@ def write_images(folder: Path, classes: int) -> None:
             Image.fromarray(pixels.astype(np.uint8)).save(path / f"{index}.jpg")
 
 
-def calls(folder: Path, backbone: str, size: int, classes: int) -> Iterator[tuple[str, Callable]]:
+def calls(
+    folder: Path, backbone: str, size: int, classes: int, others: bool
+) -> Iterator[tuple[str, Callable]]:
     """Each must be called before the next is asked for."""
     write_images(folder / "data", classes)
     made: dict[str, Any] = {}
@@ -57,16 +61,14 @@ def calls(folder: Path, backbone: str, size: int, classes: int) -> Iterator[tupl
     yield "`predict`", lambda: cli.main(["predict", f"{folder}/model", f"{folder}/data/test"])
 
     options = {"data": folder / "data", "tasks": _TASKS, "epochs": 1, "backbone": backbone}
-    options |= {"image_size": size}
-    yield (
-        "`run` of `dualprompt`",
-        lambda: avl_prompts.run("dualprompt", out=folder / "a", **options),
-    )
-    analysed = options | {"analyses": True}
-    yield (
-        "The same with analyses",
-        lambda: avl_prompts.run("dualprompt", out=folder / "b", **analysed),
-    )
+    options |= {"image_size": size if others else 32}
+    plain = partial(avl_prompts.run, "dualprompt", out=folder / "a", **options)
+    if others:
+        yield "`run` of `dualprompt`", plain
+        yield "The same with analyses", partial(plain, out=folder / "b", analyses=True)
+    else:
+        with redirect_stdout(io.StringIO()):
+            plain()  # For the report.
     results = json.loads((folder / "a/results.json").read_text())
     for number in range(classes):  # Five seeds of each of several rates.
         results["settings"] |= {"seed": number % 5, "lr": 1 + number // 5}
@@ -75,7 +77,7 @@ def calls(folder: Path, backbone: str, size: int, classes: int) -> Iterator[tupl
     yield "`report`, of a run per class", lambda: cli.main(["report", f"{folder}/runs"])
 
     for name, method in METHODS.items():
-        if method.is_baseline:
+        if method.is_baseline and others:
             buffer = {"mem_size": 10 * classes} if "mem_size" in method.options.specs() else {}
             strategy = imported(method.strategy)(**shared, **buffer)
             yield f"`train` of `{name}`", lambda s=strategy: s.train(benchmark.train_stream)
@@ -86,8 +88,9 @@ def main(
     factor: int = 10,
     architecture: str = "vit_tiny_patch16_224",
     image_size: int = 32,
+    others: bool = True,
 ) -> None:
-    """Random weights, and 8 training and 4 test images per class."""
+    """Random weights, and 8 training and 4 test images per class. `others` adds other methods."""
     warnings.simplefilter("ignore")
     rows: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,7 +98,9 @@ def main(
         torch.save(timm.create_model(architecture).state_dict(), weights)
         tag = timm.get_pretrained_cfg(architecture).tag
         for count in (4, classes, factor * classes):  # The first pays for the imports.
-            for name, call in calls(folder, f"{architecture}.{tag}@{weights}", image_size, count):
+            for name, call in calls(
+                folder, f"{architecture}.{tag}@{weights}", image_size, count, others
+            ):
                 start = time.perf_counter()
                 with redirect_stdout(io.StringIO()):
                     call()
