@@ -45,12 +45,24 @@ class Replayed:
     Later calls copy their inputs to the recorded ones, which must have the same shapes.
     """
 
-    __slots__ = "_calls", "_function", "_graphs", "_inputs", "_outputs", "_replay", "obstacle"
+    # Without a `__dict__`, snapshots do not copy its tensors.
+    __slots__ = (
+        "_calls",
+        "_function",
+        "_graphs",
+        "_inputs",
+        "_outputs",
+        "_replay",
+        "kept",
+        "obstacle",
+    )
 
     def __init__(self, function: Callable[..., Any], graphs: CUDAGraphs) -> None:
         self._function, self._graphs, self._calls = function, graphs, 0
         self.obstacle: str | None = None
         """What the watched call did that a recording cannot repeat."""
+        self.kept: list[Tensor] = []
+        """Tensors that the recording may read, and that must stay even if they are replaced."""
 
     @property
     def is_recorded(self) -> bool:

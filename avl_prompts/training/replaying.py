@@ -42,7 +42,7 @@ class StepReplay:
         self.forget()
 
     def forget(self) -> None:
-        self._recordings: dict[str, tuple[Any, Replayed | None, Any]] = {}
+        self._recordings: dict[str, tuple[Any, Replayed | None]] = {}
         self._rates: list[Tensor] = []
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._graphs: CUDAGraphs | None = None
@@ -89,7 +89,7 @@ class StepReplay:
         key: Any,
     ) -> Replayed | None:
         key = key, [(tensor.shape, tensor.dtype) for tensor in inputs]
-        known, replayed, held = self._recordings.get(name, (None, None, None))
+        known, replayed = self._recordings.get(name, (None, None))
         if key != known:
             self._unused = 0 if replayed is None or replayed.is_recorded else self._unused + 1
             if self._unused == _MOST_UNUSED:
@@ -101,8 +101,8 @@ class StepReplay:
                 self._graphs = self._graphs or (self.graphs or CUDAGraphs)()
                 replayed = Replayed(function, self._graphs)
         if replayed is not None and not replayed.is_recorded:
-            held = [*strategy.model.buffers()]  # A graph reads them even after they are replaced.
-        self._recordings[name] = key, replayed, held
+            replayed.kept = [*strategy.model.buffers()]
+        self._recordings[name] = key, replayed
         if replayed is not None and replayed.obstacle:
             self._say(replayed.obstacle)
             return None

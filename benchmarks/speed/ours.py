@@ -37,6 +37,8 @@ def build(setup: Setup, method: str, classes: int = 100, **options: Any) -> Any:
     else:
         options["backbone"] = timm.create_model(setup.architecture, img_size=setup.image_size)
         options["num_classes"] = classes
+    if method == "best":  # The first task is only skimmed, which would leave it unprompted.
+        options["min_first_task"] = 0
     if method == "contrastive":
         options["plugins"] = [PromptContrastPlugin()]
     return STRATEGIES[method.removesuffix("-pgp")](

@@ -200,3 +200,33 @@ def test_a_real_graph_learns_what_eager_steps_do(method, compiles, caplog):
         losses.append([logged[name][1] for name in logged if name.startswith("Loss_Epoch")])
     assert [message for message in caplog.messages if "The training step" in message] == []
     assert_close(*losses, atol=1e-2, rtol=1e-2)
+
+
+class RunsAgain(RecordedOperations):
+    def record(self, run):
+        self.recordings += 1
+        run()
+        return run
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", [L2P, DualPrompt, BestPrompt, CLIPPrompt])
+def test_on_cuda_the_watched_step_shows_no_obstacle(method):
+    strategy = built(method, graphs := RunsAgain(), both_plugins, device="cuda", train_epochs=1)
+    strategy.train(BENCHMARK.train_stream[:2])
+    assert graphs.recordings == 1 + 2
+
+
+@pytest.mark.cuda
+def test_on_cuda_a_copy_from_the_host_is_an_obstacle(caplog):
+    class Copies(SinglePrompt):
+        replayable = True
+
+        def criterion(self):
+            return super().criterion() * torch.rand(1).to(self.device)
+
+    built(Copies, graphs := RunsAgain(), device="cuda", augment=None).train(
+        BENCHMARK.train_stream[0]
+    )
+    assert graphs.recordings == 0
+    assert "the host" in caplog.text

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.heads.base import as_head
 from avl_prompts.heads.cosine import ClassMeans
 from avl_prompts.methods.simplecil import SimpleCILOptions
 from avl_prompts.models.prompt_model import PromptModel
@@ -20,7 +21,7 @@ class SimpleCILModel(PromptModel):
 
     @property
     def uses_query(self) -> bool:  # type: ignore[override]
-        return not self.head.layers
+        return not as_head(self.head).layers
 
     def read_experience(self, images: "ImageSet") -> None:
         if not self.uses_query:  # The solved head makes its own pass, and replaces the means.
