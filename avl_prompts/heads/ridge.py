@@ -13,7 +13,7 @@ from torch.linalg import solve_triangular
 # The penalties are multiples of the Gram matrix's mean eigenvalue. Smaller ones are unsafe, because
 # images that recur, as on a task-free stream, pass for independent ones and favour them.
 PENALTIES = [10 ** (step / 4) for step in range(-8, 9)]
-_USUAL_PENALTY = 0.25  # With as many images as features. It falls in proportion to the images.
+_USUAL_PENALTY = 0.35  # With as many images as features. It falls in proportion to the images.
 _PROBES = 256
 _EXTRA_DIRECTIONS = 32
 _LEAST_ERROR = 1e-5  # Of the targets' energy. Rounding hides a smaller one.
@@ -70,7 +70,7 @@ def fit_ridge(gram: Tensor, targets: Tensor, energy: float, images: float, rank:
         rank: An upper bound on the rank of X.
     """
     unit, basis = max(gram.diagonal().mean().item(), 1e-30), None
-    usual = _USUAL_PENALTY * len(gram) / rank
+    usual = _USUAL_PENALTY * len(gram) / max(images, 1)
     step = min(bisect(PENALTIES, usual / 10 ** (1 / 8)), len(PENALTIES) - 1)  # The nearest.
     generator = torch.Generator().manual_seed(0)
     if (span := rank + _EXTRA_DIRECTIONS) < len(gram) / 6:
