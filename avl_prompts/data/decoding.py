@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+import threading
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +21,7 @@ Shape = tuple[int, int]
 
 MAX_PIXELS = 80_000_000
 MAX_JPEG_PIXELS = 400_000_000
+_LIMIT_LOCK = threading.Lock()
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 _JPEG_SIDE = 2048  # A large JPEG is decoded at a reduced size, whose sides are at least this.
 
@@ -104,8 +106,8 @@ def _decode(path: Path) -> tuple[Image.Image, np.ndarray | None]:
 
 
 def _open(path: Path) -> Any:
-    try:  # `Image.open` has one global limit, which is below a phone's photographs.
-        file, limit = JpegImagePlugin.JpegImageFile(path), MAX_JPEG_PIXELS
+    try:
+        file, limit = _open_jpeg(path), MAX_JPEG_PIXELS
     except SyntaxError:
         file, limit = _open_other(path), MAX_PIXELS
     if file.width * file.height > limit:
@@ -114,6 +116,16 @@ def _open(path: Path) -> Any:
     if file.format == "JPEG":
         file.draft(None, (_JPEG_SIDE, _JPEG_SIDE))
     return file
+
+
+def _open_jpeg(path: Path) -> Any:
+    """Pillow has one global limit, below a phone's photographs. Ours holds for the header."""
+    with _LIMIT_LOCK:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS
+        try:
+            return JpegImagePlugin.JpegImageFile(path)
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 def _open_other(path: Path) -> Any:
