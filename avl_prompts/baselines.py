@@ -1,23 +1,37 @@
 """Avalanche's own strategies, fine-tuning the backbone that the prompt methods keep frozen."""
 
+import copy
 import math
+import random
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
 from avalanche import training
 from avalanche.benchmarks.utils import concat_datasets
-from avalanche.training.plugins import AGEMPlugin, BiCPlugin, ReplayPlugin
-from avalanche.training.storage_policy import ExperienceBalancedBuffer, ReservoirSamplingBuffer
+from avalanche.benchmarks.utils.data_loader import GroupBalancedInfiniteDataLoader
+from avalanche.models.bic_model import BiasLayer
+from avalanche.training.losses import ICaRLLossPlugin
+from avalanche.training.plugins import AGEMPlugin, BiCPlugin, EWCPlugin, LwFPlugin, ReplayPlugin
+from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.supervised.joint_training import AlreadyTrainedError
 from avalanche.training.templates import SupervisedTemplate
+from avalanche.training.utils import ParamData
 from torch import nn
 
 from avl_prompts import distributed
+from avl_prompts.avalanche_support.buffers import (
+    PerTaskBuffer,
+    Reservoir,
+    SortedSet,
+    restored,
+    stored,
+)
 from avl_prompts.config import baselines as config
 from avl_prompts.data.experiences import with_dataset
-from avl_prompts.models.tuned import TunedModel, TunedViT
+from avl_prompts.models.tuned import TunedModel
+from avl_prompts.models.versions import grown
 from avl_prompts.training.base import Strategy, Task
 from avl_prompts.training.keywords import avalanche_keywords
 from avl_prompts.training.seen_classes import Labels, TaskLoss
@@ -28,16 +42,14 @@ __all__ = ["AGEM", "EWC", "BiC", "DERPlusPlus", "ICaRL", "JointTraining", "LwF",
 class Baseline(Strategy):
     """Fine-tunes the whole backbone, by the Avalanche strategy that follows it among the bases."""
 
+    Model = TunedModel
     Options: ClassVar[type[config.BaselineOptions]] = config.BaselineOptions
     options: config.BaselineOptions
-    _cut_short = False
+    _PLUGINS: ClassVar[tuple[type, ...]] = ()  # Those whose state `_memory` covers.
 
     def build_model(self, backbone: str | nn.Module, classes: Any, dtype: torch.dtype) -> Any:
         distributed.shard_of(self)
-        size, crop = self.options.image_size, self.options.test_crop
-        vit = TunedViT(backbone, image_size=size, dtype=dtype, test_crop=crop)
-        vit.preprocess.follow(self.options)
-        return TunedModel(vit, classes).to(self.device)
+        return super().build_model(backbone, classes, dtype)
 
     def template_keywords(self) -> dict[str, Any]:
         """The method's own options go to Avalanche's class under their names."""
@@ -49,25 +61,38 @@ class Baseline(Strategy):
     def forward(self) -> torch.Tensor:
         if not self.is_training:
             return self._masked_logits(self.model(self.mb_x))
-        with self.network.backbone.keeping_patches(self.options.keep_patches):
+        with self.network.backbone.store.holding(None):
+            self.network.backbone.hold(self.mb_x, keep_patches=self.options.keep_patches)
             return self.model(self.mb_x)
 
-    def _recovery(self) -> AbstractContextManager[Any]:
-        """No rollback: a copy of the backbone and its optimizer would double the memory."""
-        if self._cut_short:
-            raise RuntimeError(
-                f"An earlier call of train stopped part-way through an experience, which "
-                f"{type(self).__name__} cannot take back. Build a new strategy."
-            )
-        return nullcontext(iter)
+    def own_state(self) -> dict[str, Any]:
+        kind = next(base for base in type(self).__mro__ if base.__module__ == __name__)
+        return {"baseline": kind.__name__, "memory": self._memory()}
 
-    def begin_task(self, labels: Labels | None, **kwargs: Any) -> None:
-        self._cut_short = True
-        super().begin_task(labels, **kwargs)
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        if state.get("baseline") != (own := Baseline.own_state(self)["baseline"]):
+            raise ValueError(f"The checkpoint is {state.get('baseline')}'s, and this is {own}")
+        self._remember(state["memory"])
 
-    def end_task(self, **kwargs: Any) -> None:
-        super().end_task(**kwargs)
-        self._cut_short = False
+    def unsaved_parts(self) -> list[str]:
+        own = {type(plugin).__name__ for plugin in self._own_plugins()}
+        return list((Counter(super().unsaved_parts()) - Counter(own)).elements())
+
+    def _memory(self) -> Any:
+        """What Avalanche's strategy and its plugins keep between tasks."""
+
+    def _remember(self, memory: Any) -> None:
+        """Restore that."""
+
+    def _own_plugins(self) -> list[Any]:
+        return [self._plugin(kind) for kind in self._PLUGINS]
+
+    def _plugin(self, kind: type) -> Any:
+        return [plugin for plugin in self.plugins if isinstance(plugin, kind)][-1]
+
+    def _teacher(self) -> nn.Module | None:
+        """Between tasks, the previous model is a copy of the current one."""
+        return copy.deepcopy(self.model).train() if self.classes.history else None
 
     def training_epoch(self, **kwargs: Any) -> None:
         super().training_epoch(**kwargs)
@@ -90,6 +115,26 @@ class EWC(Baseline, training.EWC):
     """
 
     Options = config.EWCOptions
+    _PLUGINS = (EWCPlugin,)
+
+    def _memory(self) -> Any:
+        ewc = self._plugin(EWCPlugin)
+        return [
+            {
+                task: {name: weight.data for name, weight in own.items()}
+                for task, own in part.items()
+            }
+            for part in (ewc.saved_params, ewc.importances)
+        ]
+
+    def _remember(self, memory: Any) -> None:
+        ewc, device = self._plugin(EWCPlugin), self.device
+        for part, saved in zip((ewc.saved_params, ewc.importances), memory, strict=True):
+            part.clear()
+            for task, own in saved.items():
+                part[task] = {
+                    k: ParamData(k, init_tensor=v.to(device), device=device) for k, v in own.items()
+                }
 
 
 class LwF(Baseline, training.LwF):
@@ -99,6 +144,15 @@ class LwF(Baseline, training.LwF):
     """
 
     Options = config.LwFOptions
+    _PLUGINS = (LwFPlugin,)
+
+    def _memory(self) -> Any:
+        return self._plugin(LwFPlugin).lwf.prev_classes_by_task
+
+    def _remember(self, memory: Any) -> None:
+        lwf = self._plugin(LwFPlugin).lwf
+        lwf.prev_classes_by_task, lwf.prev_model = defaultdict(set, memory), self._teacher()
+        lwf.expcount = len(self.classes.history)
 
 
 class JointTraining(Baseline, training.JointTraining):
@@ -132,18 +186,8 @@ class JointTraining(Baseline, training.JointTraining):
         super()._after_training(**kwargs)
         self._is_fitted = True
 
-
-def _update(self: Any, strategy: Any, **kwargs: Any) -> None:
-    """A buffer's `update`, without the deprecation warning that Avalanche's plugins set off."""
-    self.post_adapt(strategy, strategy.experience)
-
-
-class PerTaskBuffer(ExperienceBalancedBuffer):
-    update = _update
-
-
-class Reservoir(ReservoirSamplingBuffer):
-    update = _update
+    def _remember(self, memory: Any) -> None:
+        self._is_fitted = bool(self.classes.history)
 
 
 class _Rehearsal(Baseline):
@@ -151,13 +195,32 @@ class _Rehearsal(Baseline):
 
     Options = config.ReplayOptions
     options: config.ReplayOptions
+    _has_random_transforms = False
 
-    def _plugin(self, kind: type) -> Any:
-        return [plugin for plugin in self.plugins if isinstance(plugin, kind)][-1]
+    def begin_task(self, labels: Labels | None, **kwargs: Any) -> None:
+        self._has_random_transforms |= self.experience.is_augmented
+        super().begin_task(labels, **kwargs)
+
+    def unsaved_parts(self) -> list[str]:
+        """A checkpoint holds the stored images, but not the code that augments them."""
+        return super().unsaved_parts() + ["transforms"] * self._has_random_transforms
+
+    def _stored(self, value: Any) -> Any:
+        return stored(value, augmented=self._has_random_transforms)
 
 
 class Replay(_Rehearsal, training.Replay):
     """Experience replay. On an online stream the buffer is a reservoir sample."""
+
+    _PLUGINS = (ReplayPlugin,)
+
+    def _memory(self) -> Any:
+        policy = self._plugin(ReplayPlugin).storage_policy
+        return self._stored(policy) if self.clock.train_exp_counter else None
+
+    def _remember(self, memory: Any) -> None:
+        if memory is not None:
+            self._plugin(ReplayPlugin).storage_policy = restored(memory)
 
     def _before_training(self, **kwargs: Any) -> None:
         replay = self._plugin(ReplayPlugin)
@@ -175,6 +238,19 @@ class DERPlusPlus(_Rehearsal, training.DER):
     """
 
     Options = config.DEROptions
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.storage_policy.seen_classes = SortedSet()
+
+    def _memory(self) -> Any:
+        return self._stored(self.storage_policy.buffer_groups)
+
+    def _remember(self, memory: Any) -> None:
+        policy = self.storage_policy
+        policy.buffer_groups, policy.seen_classes = restored(memory), SortedSet(memory)
+        if memory and len(policy.buffer[0][-1]) != self.classes.num_classes:
+            raise ValueError("DER++ stores logits, so it needs the checkpoint's number of classes")
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         # Avalanche replays nothing from a buffer that does not fill a minibatch.
@@ -194,10 +270,35 @@ class BiC(_Rehearsal, SupervisedTemplate):
     """
 
     Options = config.BiCOptions
+    _PLUGINS = (BiCPlugin,)
 
-    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
+    def _all_plugins(self, plugins: list[Any]) -> list[Any]:
         size = self.options.mem_size
-        return [*plugins, BiCPlugin(size, storage_policy=PerTaskBuffer(size))]
+        bic = BiCPlugin(size, storage_policy=PerTaskBuffer(size))
+        bic.seen_classes = SortedSet()
+        return [*super()._all_plugins(plugins), bic]
+
+    def own_state(self) -> dict[str, Any]:
+        """The correction is linear, so a model for inference has it in its head."""
+        layer, head = self._plugin(BiCPlugin).bias_layer or nn.Identity(), self.network.head
+        offset = layer(torch.zeros_like(head.bias)[None])
+        weight, bias = (layer(head.weight.T) - offset).T, layer(head.bias[None])[0]
+        return super().own_state() | {"predicting_head": {"weight": weight, "bias": bias}}
+
+    def _memory(self) -> Any:
+        bic = self._plugin(BiCPlugin)
+        layer = bic.bias_layer and bic.bias_layer.state_dict()
+        return [*self._stored([bic.storage_policy, bic.val_buffer]), bic.class_to_tasks, layer]
+
+    def _remember(self, memory: Any) -> None:
+        bic, (*buffers, tasks, layer) = self._plugin(BiCPlugin), memory
+        bic.storage_policy, bic.val_buffer = restored(buffers)
+        bic.class_to_tasks, bic.seen_classes = tasks, SortedSet(tasks)
+        bic.bias_layer = layer and BiasLayer(layer["clss"]).to(self.device).requires_grad_(False)
+        if layer:
+            bic.bias_layer.load_state_dict(layer)
+        teacher = self._teacher()
+        bic.model_old, bic.is_first_experience = teacher and teacher.eval(), not tasks
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
         if self._plugin(BiCPlugin).mem_size < 10 * self.classes.num_classes:
@@ -215,6 +316,8 @@ class ICaRL(_Rehearsal, training.ICaRL):
     """
 
     Options = config.ICaRLOptions
+    _PLUGINS = (_ICaRLPlugin, ICaRLLossPlugin)
+    _EXEMPLARS = ("x_memory", "y_memory", "order", "observed_classes")
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
@@ -231,6 +334,29 @@ class ICaRL(_Rehearsal, training.ICaRL):
             "fixed_memory": True,
         }
 
+    def own_state(self) -> dict[str, Any]:
+        means = self.model.eval_classifier.class_means
+        return super().own_state() | {"predicting_head": {"means": means}}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        super().load_own_state(state)
+        classifier, means = self.model.eval_classifier, state["predicting_head"]["means"]
+        classifier.replace_class_means_dict(dict(enumerate(grown(means, classifier.class_means))))
+        self._plugin(ICaRLLossPlugin).old_model = self._teacher()
+
+    def unsaved_parts(self) -> list[str]:
+        """Its exemplars are unaugmented."""
+        return Baseline.unsaved_parts(self)
+
+    def _memory(self) -> Any:
+        return [getattr(self._plugin(_ICaRLPlugin), name) for name in self._EXEMPLARS]
+
+    def _remember(self, memory: Any) -> None:
+        icarl = self._plugin(_ICaRLPlugin)
+        vars(icarl).update(zip(self._EXEMPLARS, memory, strict=True))
+        icarl.x_memory = [images.to(self.device) for images in icarl.x_memory]
+        self._plugin(ICaRLLossPlugin).old_classes = list(icarl.observed_classes)
+
 
 class AGEM(_Rehearsal, training.AGEM):
     """A-GEM: projects any gradient that would raise the loss on the stored images.
@@ -242,6 +368,19 @@ class AGEM(_Rehearsal, training.AGEM):
     """
 
     Options = config.AGEMOptions
+    _PLUGINS = (AGEMPlugin,)
+
+    def _memory(self) -> Any:
+        """It picks the images with Python's generator."""
+        return [self._stored(self._plugin(AGEMPlugin).buffers), random.getstate()[1]]
+
+    def _remember(self, memory: Any) -> None:
+        agem = self._plugin(AGEMPlugin)
+        agem.buffers = buffers = restored(memory[0])
+        if buffers:
+            size = max(self.train_mb_size // len(buffers), 1)
+            agem.buffer_dataloader = GroupBalancedInfiniteDataLoader(buffers, batch_size=size)
+        random.setstate((random.Random.VERSION, tuple(memory[1]), None))
 
     def template_keywords(self) -> dict[str, Any]:
         return super().template_keywords() | {"patterns_per_exp": self.options.mem_size}

@@ -1,17 +1,25 @@
-"""The default optimizer, and an optimizer's parameters and state."""
+"""Build an optimizer from options, group its parameters, and save and load its state."""
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Adam, Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from avl_prompts.config.training import TrainingOptions
 
 
-def adam(parameters: Iterable[Tensor], lr: float, fused: bool = False) -> Adam:
-    """Fused on CUDA, where a step would otherwise wait on the launches of many small kernels."""
-    parameters = list(parameters)
-    return Adam(parameters, lr=lr, fused=fused or parameters[0].is_cuda or None)
+def build_optimizer(options: TrainingOptions, model: nn.Module) -> Optimizer:
+    """A CUDA graph needs the fused form. So does Adam on CUDA, to launch few kernels."""
+    parameters, is_sgd = list(model.parameters()), options.optimizer == "sgd"
+    fuses = getattr(options, "cuda_graph", False) or (parameters[0].is_cuda and not is_sgd)
+    keywords: dict[str, Any] = {"momentum": options.momentum} if is_sgd else {}
+    if (decay := options.specs()["weight_decay"].default) is not None:
+        keywords["weight_decay"] = decay
+    kind = {"adam": Adam, "adamw": AdamW, "sgd": SGD}[options.optimizer]
+    return kind(parameters, lr=options.lr, fused=fuses or None, **keywords)
 
 
 def optimized(optimizer: Optimizer) -> list[Tensor]:
@@ -22,13 +30,34 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
     return [parameter.grad for parameter in optimized(optimizer) if parameter.grad is not None]
 
 
-def add_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-    """Add the trainable parameters that the optimizer lacks.
+def add_groups(optimizer: Optimizer, model: nn.Module, rates: Mapping[str, float]) -> None:
+    """Give each of the model's submodules or parameters that `rates` names a group of its own."""
+    for name, rate in rates.items():
+        try:
+            attrgetter(name)(model)
+        except AttributeError:
+            raise ValueError(f"parameter_groups names {name!r}, which the model lacks") from None
+        moved = {id(p) for own, p in model.named_parameters() if is_within(own, name)}
+        for group in optimizer.param_groups:
+            group["params"] = [p for p in group["params"] if id(p) not in moved]
+        optimizer.add_param_group({"params": [], "lr": rate, "part": name})
+    add_parameters(optimizer, model.named_parameters())
 
-    They join the first group rather than a new one, which a rate scheduler would not know.
+
+def add_parameters(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]]) -> None:
+    """Add each trainable parameter that it lacks to the innermost part's group, or to the first.
+
+    They never make a new group, which a rate scheduler would not know.
     """
-    known, first = set(map(id, optimized(optimizer))), optimizer.param_groups[0]
-    first["params"].extend(p for p in parameters if p.requires_grad and id(p) not in known)
+    known, groups = set(map(id, optimized(optimizer))), optimizer.param_groups
+    for name, parameter in named:
+        if parameter.requires_grad and id(parameter) not in known:
+            own = [group for group in groups if is_within(name, group.get("part"))]
+            max(own, key=lambda g: len(g["part"]), default=groups[0])["params"].append(parameter)
+
+
+def is_within(name: str | None, part: str | None) -> bool:
+    return f"{name}.".startswith(f"{part}.")
 
 
 class OptimizerState:

@@ -116,8 +116,10 @@ class AnalysisMetric(PluginMetric):
 
     def _angles(self) -> Values:
         features = [checkpoint.features for checkpoint in self.checkpoints]
+        if len({own.shape[1] for own in features}) > 1:  # Angles need one space.
+            return
         if len(features) > 1:
-            yield "Feature_Drift", feature_drift(features[0], features[-1])
+            yield "Feature_Drift", feature_drift(features[0], features[-1]) or 0.0
             gaps = {"Averaged by task gap": angles_by_task_gap(features)}
             yield "Corresponding_Angle", figures.gaps_figure(gaps)
             curves = {

@@ -12,9 +12,9 @@ from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import nn
 
 from avl_prompts import distributed
+from avl_prompts.config.training import PromptOptions
 from avl_prompts.heads.cosine import ClassMeans
 from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.plugins.base import StagedPlugin
 from avl_prompts.plugins.drift_limit import DriftLimit
 
@@ -110,7 +110,7 @@ def _for_model(part: Any, strategy: "Strategy") -> str | None:
     ):
         return "needs weights to train, and this model has none"
     if isinstance(part, _RESTARTING) and (
-        (isinstance(model, PromptModel) and strategy.needs_boundaries)
+        (isinstance(strategy.options, PromptOptions) and strategy.needs_boundaries)
         or by_means
         or isinstance(head, SolvedHead)
         or any(isinstance(plugin, StagedPlugin | DriftLimit) for plugin in strategy.plugins)

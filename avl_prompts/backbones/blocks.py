@@ -15,7 +15,8 @@ from timm.models.vision_transformer import Block
 from torch import Tensor
 
 from avl_prompts.backbones.edits import NO_EDIT, Edit, Site, cast_edits
-from avl_prompts.backbones.tokens import of_images, of_layer
+from avl_prompts.backbones.hardware import as_float64
+from avl_prompts.backbones.tokens import of_images, of_layer, prepend_unrotated
 
 ALL = slice(None)
 Taps = tuple[tuple[int, slice], ...]
@@ -75,6 +76,7 @@ def _compiled(cuda: bool) -> Callable[..., Tensor]:
 
 def run_block(block: Any, x: Tensor, edit: Edit, rows: slice, rope: Tensor | None = None) -> Tensor:
     """Run one block for the tokens in `rows`, which attend to the prefix and to all of `x`."""
+    x, rows, rope = _with_tokens(x, edit, rows, rope)
     x, _ = _after_attention(block, x, edit, rows, rope)
     normed = block.norm2(x)
     mlp = block.mlp
@@ -93,7 +95,12 @@ def block_activations(
 
     A prefix's "keys" get the queries, after any rotation, and its "values" get the attention
     weights on the prefix. A low-rank change gets the input of its site, and the "adapter" its own.
+    Prompt "tokens" get rows whose second moment is that of each head's queries times its key
+    weights, and their "token_weights" are the attention weights on them.
     """
+    if edit.tokens is not None:
+        yield from _token_activations(block, edit, *_with_tokens(x, edit, ALL, rope))
+    x, rows, rope = _with_tokens(x, edit, rows, rope)
     normed, attn = block.norm1(x), block.attn
     if edit.prefix is not None:
         q, k, _ = _attention_inputs(block, normed, edit, rows, rope)
@@ -126,6 +133,32 @@ def site_shape(block: Any, site: Site) -> tuple[int, int]:
 def fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether to use torch's fused attention, which is several times slower in bf16 on a CPU."""
     return device.type != "cpu" or dtype != torch.bfloat16
+
+
+def _with_tokens(
+    x: Tensor, edit: Edit, rows: slice, rope: Tensor | None
+) -> tuple[Tensor, slice, Tensor | None]:
+    """Put the edit's tokens before `x`, and move `rows` so that it leaves them out."""
+    if edit.tokens is None:
+        return x, rows, rope
+    length, (start, stop, _) = edit.tokens.shape[-2], rows.indices(x.shape[1])
+    x = torch.cat([edit.tokens.to(x.dtype).expand(x.shape[0], -1, -1), x], dim=1)
+    rope = None if rope is None else prepend_unrotated(rope, length)
+    return x, slice(length + start, length + stop), rope
+
+
+def _token_activations(
+    block: Any, edit: Edit, x: Tensor, rows: slice, rope: Tensor | None
+) -> Iterator[tuple[str, Tensor]]:
+    attn, first = block.attn, 0 if edit.prefix is None else edit.prefix.keys.shape[-2]
+    q, k, _ = _attention_inputs(block, block.norm1(x), edit, rows, rope)
+    keys = attn.k_proj.weight if attn.qkv is None else attn.qkv.weight.chunk(3)[1]
+    keys = as_float64(keys).unflatten(0, (-1, q.shape[-1]))
+    # A head's queries are first reduced to as many rows as they have columns.
+    queries = torch.linalg.qr(as_float64(q.transpose(0, 1).flatten(1, 2)), mode="r").R
+    yield "tokens", queries @ keys.repeat_interleave(len(queries) // len(keys), dim=0)
+    weights = (q.float() @ k.float().mT * attn.scale).softmax(dim=-1)
+    yield "token_weights", weights[..., first : first + rows.start]
 
 
 def _after_attention(

@@ -45,15 +45,19 @@ class Edit(NamedTuple):
         low_rank: Changes to linear maps, by site: "q", "k", "v", "proj", "fc1" or "fc2".
         adapter: A function that runs beside the MLP. It gets the tokens after attention in fp32,
             and its output is added to the layer's. It may be called on any part of a batch.
+        tokens: Prompt tokens, as (length, width) or (batch, length, width). They join the layer's
+            input, and their own outputs are dropped, as in deep visual prompt tuning.
     """
 
     prefix: Prefix | None = None
     low_rank: Mapping[Site, LowRank] = {}
     adapter: Callable[[Tensor], Tensor] | None = None
+    tokens: Tensor | None = None
 
     def for_images(self, images: slice) -> "Edit":
         low_rank = {site: change.for_images(images) for site, change in self.low_rank.items()}
-        return Edit(self.prefix and self.prefix.for_images(images), low_rank, self.adapter)
+        tokens = self.tokens if self.tokens is None or self.tokens.ndim < 3 else self.tokens[images]
+        return Edit(self.prefix and self.prefix.for_images(images), low_rank, self.adapter, tokens)
 
 
 NO_EDIT = Edit()
@@ -70,13 +74,10 @@ class Edits(dict[int, Edit]):
         joined = Edits(self)
         for layer, new in other.items():
             old = self.get(layer, NO_EDIT)
-            two_adapters = old.adapter is not None and new.adapter is not None
-            if (old.prefix and new.prefix) or two_adapters or {*old.low_rank} & {*new.low_rank}:
+            parts = {k: v for k, v in new._asdict().items() if v is not None and k != "low_rank"}
+            if any(getattr(old, k) is not None for k in parts) or {*old.low_rank} & {*new.low_rank}:
                 raise ValueError(f"Two edits change the same part of layer {layer}")
-            adapter = new.adapter if old.adapter is None else old.adapter
-            joined[layer] = Edit(
-                old.prefix or new.prefix, {**old.low_rank, **new.low_rank}, adapter
-            )
+            joined[layer] = old._replace(low_rank={**old.low_rank, **new.low_rank}, **parts)
         return joined
 
     def __ior__(self, other: Mapping[int, Edit]) -> "Edits":  # type: ignore[override]
@@ -105,6 +106,7 @@ def cast_edits(edits: Mapping[int, Edit], dtype: torch.dtype) -> Mapping[int, Ed
             edit.prefix and converted(edit.prefix),
             {site: converted(change) for site, change in edit.low_rank.items()},
             edit.adapter,
+            edit.tokens,
         )
         for layer, edit in edits.items()
     }

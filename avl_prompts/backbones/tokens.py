@@ -9,38 +9,30 @@ from timm.models.eva import Eva
 from torch import Tensor, nn
 
 
-def draw_rows(tokens: Tensor, prefix_tokens: int, share: float) -> Tensor:
+def draw_rows(vit: Any, batch: Tensor, share: float) -> Tensor:
     """Draw each image's rows: its class and register tokens, and a random `share` of its patches.
 
     Every image keeps the same number of patches, so the shape does not depend on the draw.
     """
-    patches = tokens.shape[1] - prefix_tokens
-    draws = torch.rand(tokens.shape[:2], device=tokens.device)
-    draws[:, :prefix_tokens] = torch.arange(-prefix_tokens, 0, device=tokens.device)
-    return draws.topk(prefix_tokens + max(round(share * patches), 1), largest=False).indices
+    first, patches = vit.num_prefix_tokens, vit.patch_embed.num_patches
+    draws = torch.rand(len(batch), first + patches, device=batch.device)
+    draws[:, :first] = torch.arange(-first, 0, device=batch.device)
+    return draws.topk(first + max(round(share * patches), 1), largest=False).indices
 
 
 def take_rows(tokens: Tensor, rows: Tensor) -> Tensor:
     return tokens.take_along_dim(rows[..., None], dim=1)
 
 
-def drop_patches(tokens: Tensor, prefix_tokens: int, share: float) -> Tensor:
-    """Keep a random `share` of the patches. The position embedding must already be added."""
-    return take_rows(tokens, draw_rows(tokens, prefix_tokens, share))
-
-
 @contextmanager
-def dropping_patches(vit: Any, share: float) -> Iterator[None]:
-    """A context in which timm's own forward pass reads a random `share` of the patches."""
-    prefix_tokens = vit.num_prefix_tokens
+def keeping_rows(vit: Any, rows: Tensor) -> Iterator[None]:
+    """A context in which timm's own forward pass reads only these rows of each image's tokens."""
     if not isinstance(vit, Eva):
-        with vit.norm_pre.register_forward_pre_hook(
-            lambda _, x: drop_patches(x[0], prefix_tokens, share)
-        ):
+        with vit.norm_pre.register_forward_pre_hook(lambda _, x: take_rows(x[0], rows)):
             yield
         return
     model: Any = vit
-    own, model.patch_drop = model.patch_drop, _EvaPatchDrop(prefix_tokens, share)
+    own, model.patch_drop = model.patch_drop, _EvaPatchDrop(vit.num_prefix_tokens, rows)
     try:
         yield
     finally:
@@ -50,13 +42,12 @@ def dropping_patches(vit: Any, share: float) -> Iterator[None]:
 class _EvaPatchDrop(nn.Module):
     """Drops patches and returns the kept ones' indices, by which Eva picks their rotations."""
 
-    def __init__(self, prefix_tokens: int, share: float) -> None:
+    def __init__(self, prefix_tokens: int, rows: Tensor) -> None:
         super().__init__()
-        self.prefix_tokens, self.share = prefix_tokens, share
+        self.first, self.rows = prefix_tokens, rows
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        rows = draw_rows(tokens, self.prefix_tokens, self.share)
-        return take_rows(tokens, rows), rows[:, self.prefix_tokens :] - self.prefix_tokens
+        return take_rows(tokens, self.rows), self.rows[:, self.first :] - self.first
 
 
 class Rotary(nn.Module):
@@ -74,7 +65,7 @@ class Rotary(nn.Module):
         _, table = vit._pos_embed(vit.patch_embed(image))
         # Learned frequencies differ by layer and head, and all others are shared.
         table = table.transpose(1, 2) if vit.rope_mixed else table[None, :, None]
-        table = _prepend_unrotated(table, vit.num_prefix_tokens)
+        table = prepend_unrotated(table, vit.num_prefix_tokens)
         self.register_buffer("table", table, persistent=False)
 
     def forward(self, tokens: Tensor, prompts: Tensor | None) -> Tensor:
@@ -92,7 +83,7 @@ class Rotary(nn.Module):
                 "Pass extra tokens as prompts=. With keep_patches below 1, pass the same tensor "
                 "that embed returned, not a copy or a slice of it."
             )
-        return table if prompts is None else _prepend_unrotated(table, prompts.shape[-2])
+        return table if prompts is None else prepend_unrotated(table, prompts.shape[-2])
 
 
 def take_rows_with_positions(tokens: Tensor, rows: Tensor) -> Tensor:
@@ -115,7 +106,7 @@ def of_images(rope: Tensor | None, images: slice) -> Tensor | None:
     return rope if rope is None or rope.shape[1] == 1 else rope[:, images]
 
 
-def _prepend_unrotated(table: Tensor, count: int) -> Tensor:
+def prepend_unrotated(table: Tensor, count: int) -> Tensor:
     *leading, _, heads, both = table.shape
     sines = table.new_zeros(*leading, count, heads, both // 2)
     return torch.cat([torch.cat([sines, sines + 1], dim=-1), table], dim=-3)

@@ -127,7 +127,7 @@ class FrozenViT(Frozen):
         self.store.hold(images, query)
         if images is not None and keep_patches < 1:
             tokens = self._all_tokens(images)
-            rows = draw_rows(tokens, self.vit.num_prefix_tokens, keep_patches)
+            rows = draw_rows(self.vit, images, keep_patches)
             kept = (take_rows if self.rotary is None else take_rows_with_positions)(tokens, rows)
             self.store.get("kept", images, lambda _: kept)
 

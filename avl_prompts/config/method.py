@@ -18,6 +18,7 @@ PLUGINS: dict[str, tuple[type[Options], str]] = {
     "projection": (plugins.ProjectionOptions, "avl_prompts:GradientProjectionPlugin"),
     "contrast": (plugins.ContrastOptions, "avl_prompts:PromptContrastPlugin"),
     "statistics": (plugins.StatisticsOptions, "avl_prompts:ClassStatisticsPlugin"),
+    "alignment": (plugins.AlignmentOptions, "avl_prompts:HeadAlignmentPlugin"),
 }
 
 
@@ -83,7 +84,7 @@ class Method:
     def defaults(self) -> dict[str, Any]:
         """The defaults by flag, as `results.json` would hold them."""
         values = {flag: spec.default for flag, spec in self.specs().items()}
-        return values | self.options().by_flag()
+        return values | self.options().by_flag() | dict(self.options.PRESETS.get("always", {}))
 
     def absent(self) -> dict[str, Any]:
         """The value to assume for each flag that a record lacks, where that is not its default."""

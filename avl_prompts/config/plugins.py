@@ -24,6 +24,11 @@ class ProjectionOptions(StageOptions):
     threshold: float = option(0.5, check=check_fractions)
     """The share of the energy of a task's activations to protect."""
     _: KW_ONLY
+    form: Literal["basis", "null-space"] = option("basis", notable=True)
+    """The form "basis" is Prompt Gradient Projection, which protects the share `threshold`.
+    "null-space" is VPT-NSP², which cuts the spectrum at its sharpest bend, and shrinks steps."""
+    strength: float = option(0.97, check=check_fractions)
+    """The share of each step that the form "null-space" acts on. The rest stays free."""
     pool_key_threshold: float = option(0.97, check=check_fractions)
     """The share to protect for the keys of a prompt pool, such as L2P's."""
     space: Literal["stacked", "summed", "random"] = "stacked"
@@ -31,12 +36,18 @@ class ProjectionOptions(StageOptions):
     their sum, as the PGP paper does. "random" is a control, with as many directions as
     "stacked"."""
     protect_values: bool = option(False, inherits=True)
-    """Protect value prefixes as well as key prefixes. This lowers drift, and costs accuracy."""
+    """Also protect what attention reads from the prompts: value prefixes, and the rows of a layer's
+    tokens. This lowers drift, and costs accuracy."""
     project_step: bool = True
     """Project the optimizer's step as well as the gradient. The PGP paper projects only the
     gradient, which Adam, momentum and weight decay partly undo."""
     num_samples: int = option(768, check=check_counts)
     """The number of images per task whose activations define the protected space."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.form == "null-space" and not self.project_step:
+            raise ValueError('form="null-space" acts on the step alone, so it needs project_step')
 
 
 @dataclass(frozen=True)
@@ -89,13 +100,23 @@ class StatisticsOptions(Options):
         return super().at_width(width, {"size": RANPAC_SIZE, **given} if is_ranpacs else given)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AlignmentOptions(Options):
+    GROUP = "alignment"
+
+    lr: float = option(0.01, check=check_positive)
+    """The starting rate of the alignment's SGD, which falls along a cosine."""
+    epochs: int = option(5, check=check_counts)
+    """The number of times that features are drawn and trained on."""
+    samples: int = option(256, check=check_counts)
+    """The number of features that an epoch draws for each class, and the size of its batches."""
+    temperature: float = option(0.1, check=check_positive)
+    """The logits are divided by this times their norm."""
+    head: str = option("head", flag=None)
+    """The name of the model's submodule that reads the pooled features."""
+
+
 @dataclass(frozen=True)
 class DriftLimitOptions(Options):
     limit: float = option(0.05, check=check_positive)
     """The largest mean squared change of the features in one task, as a share of their variance."""
-
-
-@dataclass(frozen=True)
-class ScheduleOptions(Options):
-    first_scale: float = 1.0
-    """The factor on the first task's learning rates."""

@@ -16,11 +16,24 @@ from avl_prompts.config.options import nearest
 from avl_prompts.config.training import TrainingOptions
 
 ENTRY_POINTS = "avl_prompts.methods"
-_FOLDERS = ("l2p", "dualprompt", "single", "clip", "coda", "simplecil", "ranpac", "inflora")
+_FOLDERS = (
+    "l2p",
+    "dualprompt",
+    "single",
+    "clip",
+    "coda",
+    "simplecil",
+    "ranpac",
+    "inflora",
+    "nsp2",
+    "ease",
+    "slca",
+    "sdlora",
+)
 
 
 def _baseline(name: str, options: Any, strategy: str) -> Method:
-    return Method(name, options, f"avl_prompts.baselines:{strategy}")
+    return Method(name, options, f"avl_prompts.baselines:{strategy}", "avl_prompts:TunedModel")
 
 
 _METHODS = (

@@ -10,7 +10,8 @@ from avl_prompts.config.options import Options, option
 
 DEFAULT_BACKBONE = "vit_base_patch16_224.augreg_in21k"
 DEFAULT_CLIP = "ViT-B-16-quickgelu/openai"
-Schedule = Literal["cosine", "epoch-cosine", "constant"]
+Schedule = Literal["constant", "cosine", "epoch-cosine", "epochs", "steps"]
+OptimizerKind = Literal["adam", "adamw", "sgd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Interpolation = Literal["bilinear", "bicubic"]
 Presets = Mapping[str, Mapping[str, Any]]
@@ -26,6 +27,9 @@ AS_PUBLISHED = {
 }
 """How most authors read CIFAR-100: pixels in [0, 1], and whole test images."""
 CROPPED = {"test_crop": 0.875}
+_OF_STEPS = {"lr", "train_epochs", "train_mb_size", "keep_patches", "min_crop_area", "flip"}
+_OF_STEPS |= {"cuda_graph", "optimizer", "momentum", "weight_decay", "schedule", "milestones"}
+_MOMENTUM = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,17 @@ class TrainingOptions(Options):
     """The size of a training minibatch. Under torchrun, the processes divide it among them."""
     train_epochs: int = option(5, kind="training", flag="epochs", check=check_counts)
     """The number of epochs per task. Unless it is given, an online stream gets one pass."""
+    optimizer: OptimizerKind = "adam"
+    """The kind of optimizer. In Python it may also be a function that builds one."""
+    momentum: float = option(_MOMENTUM, kind="training", check=check_non_negative)
+    """The momentum of "sgd"."""
+    weight_decay: float | None = option(None, kind="training", check=check_non_negative)
+    """The weight decay. None leaves the optimizer's own, which is 0, or 0.01 for "adamw"."""
+    schedule: Schedule = "constant"
+    """How the rate falls within each task. "cosine" falls at every step, "epoch-cosine" once per
+    epoch, "epochs" as CODA-Prompt's does, and "steps" tenfold at each milestone."""
+    milestones: tuple[float, ...] = (0.9,)
+    """The shares of a task's steps after which the schedule "steps" lowers the rate."""
     image_size: int | None = option(None, flag="image_size", check=check_counts)
     """The side in pixels that images are resized to. The default is the backbone's own size."""
     precision: Precision = option("auto", kind="training", flag="precision")
@@ -99,6 +114,10 @@ class TrainingOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for share in self.milestones:
+            check_fractions(milestones=share)
+        if self.momentum >= 1 or (self.momentum != _MOMENTUM and self.optimizer != "sgd"):
+            raise ValueError('momentum must be below 1, and needs optimizer="sgd"')
         for name, least in (("pixel_mean", -math.inf), ("pixel_std", 0)):
             if (given := getattr(self, name)) is not None:
                 values = tuple(given) if isinstance(given, Sequence) else (given,)
@@ -109,19 +128,14 @@ class TrainingOptions(Options):
     @classmethod
     def flags(cls) -> dict[str, str]:
         """The field that each flag sets, without the flags that could have no effect."""
-        of_steps = {
-            "lr",
-            "epochs",
-            "batch_size",
-            "keep_patches",
-            "min_crop_area",
-            "flip",
-            "cuda_graph",
-        }
-        idle = set() if cls.TAKES_STEPS else of_steps
+        idle = set() if cls.TAKES_STEPS else {*_OF_STEPS}
         if cls.TRAINS_FIRST_TASK_ONLY or not cls.TAKES_STEPS:
-            idle.add("prompts.drift_limit")
-        return {flag: name for flag, name in super().flags().items() if flag not in idle}
+            idle |= {"drift_limit", "later_lr_scale"}
+        return {flag: name for flag, name in super().flags().items() if name not in idle}
+
+    def rate_factors(self, task: int) -> tuple[float, float]:
+        """The factors on the head's rate and on all other rates, in the task of this index."""
+        return 1.0, 1.0
 
     @property
     def needs_boundaries(self) -> str | None:
@@ -148,6 +162,10 @@ class PromptOptions(TrainingOptions):
     )
     """The largest mean squared change of the features in each task after the first, as a share of
     their variance. Training beyond it is taken back. "off" sets no limit."""
+    later_lr_scale: float = option(
+        1.0, flag="prompts.later_lr_scale", check=check_non_negative, notable=True
+    )
+    """After the first task, the rates of everything but the head are multiplied by this."""
     recent_batches: int = option(1, kind="training", flag="recent_batches", check=check_counts)
     """On an online stream, the loss covers the classes of this many recent minibatches."""
     compile: bool = option(False, kind="incidental", flag="compile")
@@ -161,3 +179,10 @@ class PromptOptions(TrainingOptions):
         super().__post_init__()
         if self.drift_limit == "off":
             self._set(drift_limit=None)
+
+    def rate_factors(self, task: int) -> tuple[float, float]:
+        return 1.0, self.later_lr_scale if task else 1.0
+
+    @property
+    def needs_boundaries(self) -> str | None:
+        return super().needs_boundaries or ("later_lr_scale" if self.later_lr_scale != 1 else None)

@@ -17,6 +17,7 @@ from avl_prompts.config.training import Precision
 from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import as_head
+from avl_prompts.heads.cosine import NearestMean
 from avl_prompts.models.feature_model import solved_head
 from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
 from avl_prompts.text import printable
@@ -69,6 +70,11 @@ def load_model(
         classifier.task, (classifier.experience, labels) = int(task or 0), tasks[task]
         classifier.seen.fill_(False)[sorted(labels)] = True
     as_head(classifier.model.head).load_solution(saved.state)
+    match None if saved.statistics_options else saved.state.get("predicting_head"):
+        case {"means": means}:
+            classifier.model.head = NearestMean(means).to(classifier.seen.device)
+        case {"weight": _} as weights:
+            classifier.model.head.load_state_dict(weights)
     return classifier
 
 
@@ -130,7 +136,7 @@ def _build(
     saved, specs = method.options.absent() | state["settings"]["options"], method.options.specs()
     height, width = saved["image_size"]
     saved["image_size"] = height if height == width else None  # Only a square can be asked for.
-    del saved["train_epochs"]
+    del saved["train_epochs"], saved["optimizer"], saved["momentum"]
     given = {
         name: tuple(value)
         if isinstance(value, list) and "list" not in str(specs[name].type)

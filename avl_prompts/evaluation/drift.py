@@ -15,7 +15,12 @@ def collect_features(strategy: StrategyView, experience: Any) -> Tensor:
     return ImageSet.of_test(strategy, experience).collect(lambda x: [model.features(x).cpu()])[1]
 
 
-def feature_drift(before: Tensor, after: Tensor) -> float:
-    """The drift between the same images' features at two times: the mean of 100 * (1 - cosine)."""
+def feature_drift(before: Tensor, after: Tensor) -> float | None:
+    """The drift between the same images' features at two times: the mean of 100 * (1 - cosine).
+
+    It is None if the features have changed their width.
+    """
+    if before.shape[1:] != after.shape[1:]:
+        return None
     cosine = F.cosine_similarity(before.double(), after.double()).mean().item()
     return 100 * (1 - min(cosine, 1))  # Rounding would give a frozen model a drift of -0.00.

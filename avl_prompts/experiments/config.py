@@ -271,6 +271,10 @@ def _check(config: RunConfig) -> None:
     method, scenario = config.method, config.scenario
     scenario.check(config)
     plugins = {name: PLUGINS[name][0].of(keywords) for name, keywords in config.plugins.items()}
+    if "alignment" in plugins and ("statistics" in plugins or not scenario.has_boundaries):
+        raise ValueError(
+            "The alignment needs task boundaries, and a trained head in place of class statistics"
+        )
     if "consolidate_every" in config.given and not any(
         hasattr(plugin, "consolidate_every") for plugin in plugins.values()
     ):
@@ -287,7 +291,10 @@ def _check(config: RunConfig) -> None:
     if not method.is_ours:  # Its constructor may set more, so it is checked once it is built.
         return
     options = method.options.of(config.options)
-    if getattr(options, "image_prompt_length", 1) == 0 and plugins.keys() - {"statistics"}:
+    if getattr(options, "image_prompt_length", 1) == 0 and plugins.keys() & {
+        "projection",
+        "contrast",
+    }:
         raise ValueError(
             "Gradient projection and the contrastive loss act on the image prompt, but its "
             "length is 0. Raise --clip.image-prompt-length, or leave those plugins out."

@@ -17,7 +17,6 @@ from avl_prompts.experiments.launch import Prepared
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import Phase
 from avl_prompts.models.probing import evaluating
-from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.passes import ImageSet
 from avl_prompts.view import StrategyView
 
@@ -86,7 +85,9 @@ def results_of(run: Prepared, record: Record) -> Results:
         a_auc=record.a_auc,
         classes=run.data.class_names,
         task_classes=[sorted(e.classes_in_this_experience) for e in run.test_stream],
-        trainable_parameters=_trainable_parameters(run),
+        trainable_parameters=strategy.network.learned_parameters()
+        if strategy.options.TAKES_STEPS
+        else 0,
         train_seconds=record.train_seconds,
         eval_seconds=record.eval_seconds,
         inference_ms_per_image=_inference_ms(strategy, run.test_stream[0]),
@@ -115,13 +116,6 @@ def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
     if not run.config.run.final_only:
         record.a_auc = _percent(metrics.get("A_AUC/eval_phase/test_stream"))
     record.forgetting.append(_percent(metrics.get("Average_Forgetting/eval_phase/test_stream")))
-
-
-def _trainable_parameters(run: Prepared) -> int:
-    model = run.strategy.model
-    if not isinstance(model, PromptModel):
-        return sum(parameter.numel() for parameter in model.parameters())
-    return model.learned_parameters() if run.strategy.options.TAKES_STEPS else 0
 
 
 def _inference_ms(strategy: StrategyView, experience: Any) -> float:

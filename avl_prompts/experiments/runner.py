@@ -165,10 +165,7 @@ def _device(config: RunConfig) -> torch.device:
 def _resume(prepared: Prepared, files: RunFiles, console: Console) -> Record:
     config = prepared.config
     if not on_main(lambda: files.has_checkpoint):
-        reason = (
-            "cannot be resumed part-way" if config.method.is_baseline else "saved no checkpoint"
-        )
-        console.print(f"{config.method.name} {reason}, so its run starts again")
+        console.print(f"{config.method.name} saved no checkpoint, so its run starts again")
         if "resumed_in" in prepared.settings:
             prepared.settings["precision"] = prepared.settings.pop("resumed_in")
         prepared.settings.pop("release", None)
@@ -213,9 +210,7 @@ def _train(
             still_held()
             if board is not None:
                 board.writer.flush()
-            if not config.method.is_baseline:
-                extra = {"record": vars(record), "events": files.event_sizes()}
-                strategy.save(files.checkpoint, extra)
+            strategy.save(files.checkpoint, {"record": vars(record), "events": files.event_sizes()})
 
         train_through(prepared, record, bar, board, save)
     return results_of(prepared, record)

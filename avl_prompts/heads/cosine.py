@@ -37,7 +37,7 @@ class ClassMeans(Head):
 
 
 class CosineHead(Head):
-    """Gradients train the weights, and one scale that all classes share."""
+    """Scores a class by the cosine between its weights and the features, times a learned scale."""
 
     def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()
@@ -48,6 +48,20 @@ class CosineHead(Head):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scale * _cosines(features, self.weight)
+
+
+class NearestMean(Head):
+    """iCaRL's scores: minus the distance from the unit feature to each class's mean."""
+
+    means: Tensor
+
+    def __init__(self, means: Tensor) -> None:
+        super().__init__()
+        self.out_features = len(means)
+        self.register_buffer("means", means)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return -(F.normalize(features)[:, None] - self.means).norm(dim=2)
 
 
 def _cosines(features: Tensor, weight: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -126,6 +127,62 @@ class PromptTokens(nn.Module):
         yield Prompt("tokens", self.tokens)
 
 
+class LayerTokens(nn.Module):
+    """Learned prompt tokens for some of the backbone's layers. Calling it returns `Edits`.
+
+    Args:
+        backbone: The backbone that the tokens are for.
+        lengths: The number of tokens by layer.
+    """
+
+    def __init__(self, backbone: FrozenViT, lengths: Mapping[int, int]) -> None:
+        super().__init__()
+        backbone.check_layers(lengths)
+        check_counts(**{f"the number of tokens in layer {i}": n for i, n in lengths.items()})
+        self.layers = tuple(lengths)
+        self.tokens = nn.ParameterList(
+            uniform_parameter(n, backbone.width) for n in lengths.values()
+        )
+
+    def forward(self) -> Edits:
+        return Edits({i: Edit(tokens=own) for i, own in zip(self.layers, self.tokens, strict=True)})
+
+    def prompt_parameters(self) -> Iterator[Prompt]:
+        for layer, tokens in zip(self.layers, self.tokens, strict=True):
+            yield Prompt(f"layer{layer}.tokens", tokens)
+            yield Prompt(f"layer{layer}.token_weights", tokens, "token_weights")
+
+
+class Adapters(nn.ModuleList):
+    """A bottleneck beside the MLP of every layer, with no effect at first. It returns `Edits`.
+
+    Call it with a `dropout` rate for the bottleneck in training, and without one otherwise.
+
+    Args:
+        backbone: The backbone that the adapters are for.
+        width: The width of each bottleneck.
+        scale: The factor on each adapter's output.
+    """
+
+    def __init__(self, backbone: FrozenViT, width: int, scale: float = 0.1) -> None:
+        check_counts(width=width)
+        super().__init__(_Adapter(backbone.width, width, scale) for _ in range(backbone.depth))
+
+    def forward(self, dropout: float = 0.0) -> Edits:
+        return Edits({i: Edit(adapter=partial(own, dropout=dropout)) for i, own in enumerate(self)})
+
+
+class _Adapter(nn.Module):
+    def __init__(self, outer: int, inner: int, scale: float) -> None:
+        super().__init__()
+        self.down, self.up, self.scale = nn.Linear(outer, inner), nn.Linear(inner, outer), scale
+        for parameter in (self.down.bias, self.up.weight, self.up.bias):
+            nn.init.zeros_(parameter)
+
+    def forward(self, tokens: Tensor, dropout: float) -> Tensor:
+        return self.scale * self.up(F.dropout(self.down(tokens).relu(), dropout))
+
+
 class PromptPool(nn.Module):
     """L2P's pool, from which an image picks the prompts whose keys are nearest to its query.
 
@@ -188,11 +245,17 @@ class PerTask(nn.Module):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.tasks)
 
-    def begin_task(self) -> Any:
-        """Freeze the earlier tasks' modules, and return the new task's for you to initialise."""
+    def begin_task(self, new: nn.Module | None = None) -> Any:
+        """Freeze the earlier tasks' modules, and return the new task's.
+
+        After the first task that is `new`, which must have the first module's form, or else a copy
+        of the first module for you to initialise.
+        """
         if self.begun:
             self.requires_grad_(False).zero_grad()
             self.tasks.append(copy.deepcopy(self.tasks[0]))
+            if new is not None:
+                self.tasks[-1].load_state_dict(new.state_dict())
         self.begun += 1
         return self.tasks[-1].requires_grad_(True)
 

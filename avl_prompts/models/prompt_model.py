@@ -1,5 +1,6 @@
 """The base of every prompt method's model: a frozen backbone, what prompts it, and a head."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from avl_prompts.backbones.edits import Edit
 from avl_prompts.backbones.frozen import Frozen, identify
+from avl_prompts.backbones.tuned import TunedViT
 from avl_prompts.backbones.vit import FrozenViT
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.heads.base import as_head
-from avl_prompts.models.blocks import LowRankChanges, Prefixes, PromptTokens
+from avl_prompts.models.blocks import LayerTokens, LowRankChanges, Prefixes, PromptTokens
 from avl_prompts.models.feature_model import FeatureModel, linear_head
 from avl_prompts.models.protocol import Prompt
 from avl_prompts.models.versions import grown
@@ -39,6 +41,9 @@ class PromptModel(FeatureModel):
     backbone: FrozenViT
     uses_query = False
     """Whether inference reads the unprompted backbone's feature, which evaluation then caches."""
+    finishing_changes_predictions = True
+    """Set it to False if `finish_experience` only prepares the next task. An evaluation in mid-task
+    then need not call it."""
     counters: tuple[str, ...] = ()
     """The names of the buffers that `training_features` adds to. Under torchrun, the additions of
     all ranks are summed."""
@@ -104,15 +109,23 @@ class PromptModel(FeatureModel):
         training."""
 
     def finish_experience(self, images: "ImageSet") -> None:
-        """Called last in each experience, to prepare for the next. It must change no prediction."""
+        """Called after each experience's training, and before any evaluation of its result.
+
+        It may change predictions, as by setting prototypes. An evaluation in mid-task calls it too,
+        and then undoes what it did to the model.
+        """
+
+    def parameter_groups(self) -> Mapping[str, float]:
+        """Name the submodules or parameters with a rate of their own, as a multiple of `lr`."""
+        return {}
 
     def prompt_parameters(self) -> Iterator[Prompt]:
         """The prompts that gradient projection protects.
 
-        By default they are those of the model's `Prefixes`, `LowRankChanges` and `PromptTokens`.
+        By default they are those of the model's building blocks, such as `Prefixes`.
         """
         for module in self.modules():
-            if isinstance(module, Prefixes | LowRankChanges | PromptTokens):
+            if isinstance(module, Prefixes | LowRankChanges | PromptTokens | LayerTokens):
                 yield from module.prompt_parameters()
 
     def prompt_activations(self, x: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -137,18 +150,23 @@ class PromptModel(FeatureModel):
         Where the head or the pool is larger than the saved one, its other rows stay as they are.
         """
         as_head(self.head).clear_statistics()
-        own = self.state_dict()
+        # A part that a later task added has the form of the first task's.
+        own = {_as_first_task(name): value for name, value in self.state_dict().items()}
         try:
             self.load_state_dict(
                 {
-                    name: grown(saved, own[name])
-                    if name in own and name.startswith(self.growing)
+                    name: grown(saved, own.get(_as_first_task(name), saved))
+                    if name.startswith(self.growing)
                     else saved
                     for name, saved in weights.items()
                 }
             )
         except RuntimeError as error:
             raise ValueError(f"The checkpoint does not fit the model: {error}") from error
+
+
+def _as_first_task(name: str) -> str:
+    return re.sub(r"\.tasks\.\d+\.", ".tasks.0.", name)
 
 
 def build_prompt_model(
@@ -168,6 +186,6 @@ def build_prompt_model(
     if is_fp16:
         identify(result)
         for module in result.modules():
-            if isinstance(module, Frozen):
+            if isinstance(module, Frozen | TunedViT):
                 module.cast(dtype)
     return result

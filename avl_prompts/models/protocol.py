@@ -8,7 +8,9 @@ from torch import Tensor
 
 from avl_prompts.checks import check_choice
 
-PromptKind = Literal["tokens", "pool_keys", "prefix_keys", "prefix_values", "input_factor"]
+PromptKind = Literal[
+    "tokens", "token_weights", "pool_keys", "prefix_keys", "prefix_values", "input_factor"
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Prompt:
     | `kind` | Shape of the parameter | Shape of the activations |
     |---|---|---|
     | "tokens", "pool_keys" | (..., width) | (..., width) |
+    | "token_weights" | (..., length, width) | (..., length) |
     | "input_factor" | (..., rank, inputs) | (..., inputs) |
     | "prefix_keys" | (..., heads, length, head_dim) | (batch, heads, tokens, head_dim) |
     | "prefix_values" | (..., heads, length, head_dim) | (batch, heads, tokens, length) |
@@ -25,7 +28,8 @@ class Prompt:
     Attributes:
         space: The name of the activations that the parameter acts on, as `prompt_activations`
             yields it. Several parameters may share a space.
-        parameter: A whole `nn.Parameter` of the model.
+        parameter: A whole `nn.Parameter` of the model. Tokens may be listed a second time, as
+            "token_weights".
         kind: What the parameter is, which fixes the shapes in the table.
     """
 
@@ -39,6 +43,11 @@ class Prompt:
     @property
     def is_prefix(self) -> bool:
         return self.kind in ("prefix_keys", "prefix_values")
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether its activations are attention weights, so its space runs along its length."""
+        return self.kind in ("prefix_values", "token_weights")
 
 
 @runtime_checkable

@@ -37,7 +37,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
 
     Options = StatisticsOptions
     options: StatisticsOptions
-    replayable = True
+    replayable = fits_head = True
 
     def __init__(self, *values: Any, **keywords: Any) -> None:
         super().__init__(*values, **keywords)
@@ -181,9 +181,3 @@ class ClassStatisticsPlugin(StatefulPlugin):
         ):
             classes = strategy.model(x).shape[1]
             return tap.take().shape[1], classes
-
-
-def with_statistics(plugins: list[Any], *size: int) -> list[Any]:
-    """Add a `ClassStatisticsPlugin`, unless `plugins` holds one."""
-    has_one = any(isinstance(plugin, ClassStatisticsPlugin) for plugin in plugins)
-    return plugins if has_one else [*plugins, ClassStatisticsPlugin(*size)]

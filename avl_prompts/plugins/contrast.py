@@ -241,7 +241,7 @@ class PromptContrastPlugin(StagedPlugin):
         return nn.ModuleDict({name: m for name, m in modules.items() if m is not None})
 
     def _join_optimizer(self, strategy: StrategyView) -> None:
-        add_parameters(strategy.optimizer, self.named_parameters().values())
+        add_parameters(strategy.optimizer, self.named_parameters().items())
 
 
 def _over_all_ranks(features: Tensor, loss: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:

@@ -110,10 +110,7 @@ def _advice(folder: Path) -> str:
     if saved := [printable(str(run)) for run in runs if (run / "checkpoint" / MANIFEST).exists()]:
         return "\n  ".join(["Name one of the runs in it:", *saved])
     if runs:
-        return (
-            "Baselines do not save one, and other methods save their first when their first task "
-            "ends."
-        )
+        return "A run saves its first one when its first task ends."
     return "Name a folder that run, teach or strategy.save wrote."
 
 

@@ -32,7 +32,7 @@ def upgraded_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 3:
         from avl_prompts.storage.earlier_statistics import upgrade_statistics  # It needs torch.
 
-        _move_schedule(state["settings"])
+        _move_optimizer_settings(state)
         upgrade_statistics(state)
         if "DriftLimit" in state["plugins"]:
             counts = state["weights"].get("head.statistics.counts")
@@ -134,14 +134,18 @@ def _named_as_flags(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _move_schedule(settings: dict[str, Any]) -> None:
-    """The schedule's plugin held its curve, which is now the strategy's option alone."""
-    plugin = settings["plugins"].get("TaskSchedule", {})
-    by_epoch, cosine = plugin.pop("by_epoch", False), plugin.pop("cosine", False)
-    if by_epoch or cosine or "first_scale" in plugin:
-        settings["options"]["schedule"] = (
-            "epochs" if by_epoch else "cosine" if cosine else "constant"
-        )
+def _move_optimizer_settings(state: dict[str, Any]) -> None:
+    """A plugin held the schedule, and the optimizer its momentum and decay. All are options now."""
+    options, own = state["settings"]["options"], state["settings"]["options"]["optimizer_options"]
+    options["momentum"], decay = own.pop("momentum", 0.9), own.pop("weight_decay", 0)
+    if options.get("weight_decay") is None:
+        options["weight_decay"] = decay
+    state["plugins"].pop("TaskSchedule", None)
+    if (plugin := state["settings"]["plugins"].pop("TaskSchedule", None)) is not None:
+        by_epoch, cosine, scale = map(plugin.get, ("by_epoch", "cosine", "first_scale"))
+        options["schedule"] = "epochs" if by_epoch else "cosine" if cosine else "constant"
+        if scale not in (None, 1):
+            options.setdefault("first_task_lr", float(f"{scale * options['lr']:.12g}"))
 
 
 def _name_plugins(state: dict[str, Any]) -> None:

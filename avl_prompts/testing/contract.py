@@ -1,14 +1,14 @@
 """What every method must do."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, ClassVar
 
 import pytest
 import torch
 from avalanche.core import SupervisedPlugin
-from avalanche.training.plugins import EWCPlugin, LwFPlugin, ReplayPlugin
+from avalanche.training.plugins import BiCPlugin, EWCPlugin, LwFPlugin, ReplayPlugin
 from torch import Tensor
 from torch.testing import assert_close
 
@@ -16,6 +16,7 @@ from avl_prompts.config.method import PLUGINS, imported
 from avl_prompts.config.registry import find_method
 from avl_prompts.deploy.loading import load_model
 from avl_prompts.models.probing import evaluating
+from avl_prompts.models.tuned import TunedModel
 from avl_prompts.testing.recording import RecordedOperations
 from avl_prompts.testing.samples import (
     COLOURS,
@@ -72,24 +73,26 @@ class MethodContract:
             plugins=all_plugins, **usual | keywords | dict(self.keywords)
         )
 
-    def prompt_method(self, trains: bool = False) -> None:
-        """Skips a test that is not for baselines, or not for a method that takes no steps."""
+    def prompt_method(self) -> None:
+        """Skips a test that is not for baselines, or for a method that takes no steps."""
         method = find_method(self.method)
-        if method.is_baseline or (trains and not method.options.TAKES_STEPS):
+        if method.is_baseline or not method.options.TAKES_STEPS:
             pytest.skip("not for this kind of method")
 
     @pytest.mark.parametrize("precision", ["fp32", "bf16"])
     def test_learns_each_task_with_fp32_prompts_on_an_unchanged_backbone(
         self, precision: str
     ) -> None:
-        self.prompt_method(trains=True)
+        self.prompt_method()
         strategy = self.build(scenario="task", precision=precision, train_epochs=5, lr=0.01)
         benchmark, model = colour_benchmark(task_labels=True), strategy.model
         frozen, start = [weight.clone() for weight in model.backbone.buffers()], _weights(model)
         strategy.train(benchmark.train_stream)
         assert strategy.eval(benchmark.test_stream)["Average_Accuracy/eval_phase/test_stream"] > 0.9
         assert all(map(torch.equal, frozen, model.backbone.buffers()))
-        assert not any(module.training for module in model.backbone.modules())
+        assert isinstance(model, TunedModel) or not any(
+            m.training for m in model.backbone.modules()
+        )
         assert {weight.dtype for weight in model.parameters()} == {torch.float32}
         prompts = [name for name in start if not name.startswith("head.")]
         moved = [not torch.equal(start[name], model.get_parameter(name)) for name in prompts]
@@ -138,22 +141,23 @@ class MethodContract:
         assert [str(warning.message) for warning in recwarn] == []
 
     def test_a_checkpoint_goes_on_exactly_and_predicts_alike(self, tmp_path: Path) -> None:
-        self.prompt_method()
         stream, (x, _) = colour_benchmark().train_stream, colour_images(per_class=2, seed=2)
         whole = self.build()
         whole.train(stream[:2])
         whole.save(tmp_path)
         model = load_model(tmp_path, method=self.method, backbone=self.backbone())
-        assert_close(model(x)[:, :4], _logits(whole, x)[:, :4], atol=1e-4, rtol=0)
+        assert_close(model(x)[:, :4], _predictions(whole, x)[:, :4], atol=1e-4, rtol=0)
+        if whole.options.TAKES_WHOLE_STREAM:
+            return
         whole.train(stream[2])
         resumed = self.build()
         resumed.load(tmp_path)
         resumed.train(stream[2])
-        assert torch.equal(_logits(resumed, x), _logits(whole, x))
+        assert torch.equal(_predictions(resumed, x), _predictions(whole, x))
 
     def test_a_replayed_step_gives_the_same_weights(self) -> None:
         """For a class that declares `replayable = True`, and for this library's own."""
-        self.prompt_method(trains=True)
+        self.prompt_method()
         method, outcomes, graphs = find_method(self.method), [], RecordedOperations()
         if not (method.is_ours or vars(method.strategy).get("replayable")):
             pytest.skip("it is not declared replayable")
@@ -167,11 +171,13 @@ class MethodContract:
 
     @pytest.mark.parametrize("name", [*PLUGINS, *_AVALANCHE_PLUGINS])
     def test_a_plugin_takes_effect_on_later_tasks(self, name: str) -> None:
-        self.prompt_method(trains=True)
+        self.prompt_method()
         method = find_method(self.method)
         idle = method.options.TRAINS_FIRST_TASK_ONLY
         if idle or name in (*method.default_plugins, *method.options.USELESS_PLUGINS):
             pytest.skip("it is part of the method, or has nothing to act on")
+        if {"statistics", "alignment"} <= {name, *method.default_plugins}:
+            pytest.skip("the method has another plugin that fits its head")
         if "_alone" not in vars(type(self)):  # It is the same for each plugin.
             type(self)._alone = self._losses_and_logits()
         alone, beside = self._alone, self._losses_and_logits(_plugin(name))
@@ -181,9 +187,11 @@ class MethodContract:
         assert change == 0 if name in self.idle_plugins else change > 1e-3
 
     def test_avalanches_plugins_copy_no_backbone(self) -> None:
-        self.prompt_method(trains=True)
+        self.prompt_method()
         ewc, lwf = EWCPlugin(1.0), LwFPlugin()
         strategy = self.build(ewc, lwf)
+        if isinstance(strategy.model, TunedModel):
+            pytest.skip("its backbone trains")
         strategy.train(colour_benchmark().train_stream[0])
         assert not [name for name in ewc.saved_params[0] if "backbone" in name]
         copied, own = lwf.lwf.prev_model.backbone.buffers(), strategy.model.backbone.buffers()
@@ -227,3 +235,9 @@ def _weights(model: torch.nn.Module) -> dict[str, Tensor]:
 def _logits(strategy: Any, x: Tensor) -> Tensor:
     with evaluating(strategy.model):
         return strategy.model(x)
+
+
+def _predictions(strategy: Any, x: Tensor) -> Tensor:
+    """BiC corrects the logits outside its model."""
+    corrections = [plugin for plugin in strategy.plugins if isinstance(plugin, BiCPlugin)]
+    return reduce(lambda logits, bic: bic.bias_forward(logits), corrections, _logits(strategy, x))

@@ -1,9 +1,8 @@
 """What the prompt methods and the baselines share, so that their results are comparable."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from inspect import signature
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -17,18 +16,40 @@ from avl_prompts import distributed
 from avl_prompts.avalanche_support.support import adapt_parts, check_parts, needs_attributes
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype, to_device, using_device
 from avl_prompts.backbones.preprocess import Augment
-from avl_prompts.config.training import TrainingOptions
+from avl_prompts.config.training import OptimizerKind, TrainingOptions
 from avl_prompts.data.experiences import is_online, with_attributes
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.data.reader import ImageReader
 from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.evaluation.evaluator import collect_metrics, make_evaluator, silent_evaluator
-from avl_prompts.models.feature_model import FeatureModel, learning
-from avl_prompts.optimizers import adam, gradients, optimized
+from avl_prompts.models.feature_model import learning
+from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
+from avl_prompts.optimizers import (
+    OptimizerState,
+    add_groups,
+    add_parameters,
+    build_optimizer,
+    gradients,
+    optimized,
+)
 from avl_prompts.plugins.base import StatefulPlugin, as_if_ended
+from avl_prompts.plugins.finishing import with_model_finish
+from avl_prompts.storage.upgrades import by_class_name
 from avl_prompts.training.intake import ClassNames, each_experience, for_evaluation, for_training
-from avl_prompts.training.keywords import adopt_keywords, avalanche_keywords, check_call_keywords
-from avl_prompts.training.online import StreamPeriodicEval, check_online, of_one_kind
+from avl_prompts.training.keywords import (
+    LOADER_KEYWORDS,
+    adopt_keywords,
+    avalanche_keywords,
+    check_call_keywords,
+)
+from avl_prompts.training.online import (
+    StreamPeriodicEval,
+    check_online,
+    of_one_kind,
+    skipping_absent_classes,
+)
+from avl_prompts.training.rates import rate_factors, scaled_rates
+from avl_prompts.training.saving import Rollback, load, loses_state, named_parameters, save
 from avl_prompts.training.seen_classes import Labels, SeenClasses, masked_cross_entropy
 
 if TYPE_CHECKING:
@@ -50,12 +71,13 @@ class Strategy(_Template):
     the Avalanche template.
     """
 
+    Model: ClassVar[type[PromptModel]]
+    """The class of the method's model."""
     Options: ClassVar[type[TrainingOptions]] = TrainingOptions
-    default_optimizer: Callable[..., Optimizer] = staticmethod(adam)
     given: Mapping[str, Any] = {}
     """The options that the user has set."""
     options: TrainingOptions
-    network: FeatureModel
+    network: PromptModel
     """What is trained. It is `model`, except that iCaRL wraps it in a model of its own."""
     optimizer: Optimizer
     experience: Any
@@ -67,6 +89,8 @@ class Strategy(_Template):
     """Whether the latest call of `train` was given an online stream."""
     mid_training = False
     """Whether a call of `train` is under way."""
+    rate_factors: Sequence[Any] = (1.0, 1.0)
+    """The current step's factors on the head's rate, and on all others."""
     _default_augment: Augment | None = None
     _STEP_VALUES: ClassVar[tuple[str, ...]] = ("mbatch", "mb_output", "loss")
 
@@ -86,7 +110,7 @@ class Strategy(_Template):
         *,
         backbone: str | nn.Module | None = None,
         augment: Augment | None = _DEFAULT,
-        optimizer: Callable[..., Optimizer] | None = None,
+        optimizer: OptimizerKind | Callable[..., Optimizer] | None = None,
         plugins: Sequence[Any] | None = None,
         evaluator: Any = make_evaluator,
         **keywords: Any,
@@ -95,10 +119,12 @@ class Strategy(_Template):
         if needed not in keywords:
             raise TypeError(f"{type(self).__name__} needs the keyword {needed}")
         classes = keywords.pop(needed)
-        if not callable(optimizer or self.default_optimizer):
+        if isinstance(optimizer, str):
+            keywords["optimizer"], optimizer = optimizer, None
+        elif optimizer is not None and (not callable(optimizer) or "momentum" in keywords):
             raise TypeError(
-                "optimizer must build an optimizer, as torch.optim.AdamW or "
-                "functools.partial(torch.optim.SGD, momentum=0.9) do"
+                "optimizer must name an optimizer, or else must build an optimizer with its own "
+                "momentum, as functools.partial(torch.optim.SGD, momentum=0.9) does"
             )
         for_template = (
             avalanche_keywords(type(self)) & keywords.keys() - self.Options.specs().keys()
@@ -115,15 +141,25 @@ class Strategy(_Template):
         self.classes = SeenClasses(self.network.head.out_features, options, device)
         super().__init__(
             **self.template_keywords() | template_keywords,
-            optimizer=(optimizer or self._own_optimizer)(self.network.parameters(), lr=options.lr),
+            optimizer=build_optimizer(options, self.network)
+            if optimizer is None
+            else optimizer(self.network.parameters(), lr=options.lr),
             train_mb_size=options.train_mb_size,
             train_epochs=epochs,
             eval_mb_size=options.eval_mb_size,
             device=device,
-            plugins=self.with_own_plugins(list(plugins or ())),
+            plugins=self._all_plugins(list(plugins or ())),
             evaluator=silent_evaluator if evaluator is None else evaluator,
         )
         self.lr, self.max_grad_norm = options.lr, options.max_grad_norm
+        self.optimizer_state = OptimizerState()
+        groups = dict(self.network.parameter_groups())
+        if len(set(options.rate_factors(1))) > 1:
+            groups.setdefault("head", 1.0)
+        add_groups(self.optimizer, self.network, {k: self.lr * v for k, v in groups.items()})
+        self._own_groups = len(self.optimizer.param_groups)
+        self._decay = self.optimizer.defaults.get("weight_decay", 0)
+        self.set_weight_decay(self.weight_decay)
         self.preprocess = self.network.backbone.preprocess
         self.reader = ImageReader(self.preprocess, options.float_images)
         self.names = ClassNames(options.check_class_names)
@@ -147,16 +183,12 @@ class Strategy(_Template):
         adapt_parts(self)
 
     def build_model(self, backbone: str | nn.Module, classes: Any, dtype: torch.dtype) -> Any:
-        """A `FeatureModel` on `self.device`."""
-        raise NotImplementedError
-
-    def _own_optimizer(self, parameters: Iterable[Tensor], lr: float) -> Optimizer:
-        """A CUDA graph needs the fused form."""
-        build = self.default_optimizer
-        fuses = (
-            getattr(self.options, "cuda_graph", False) and "fused" in signature(build).parameters
+        """The `Model`, on `self.device`."""
+        if not hasattr(self, "Model"):
+            raise ValueError(f"{type(self).__name__} needs a Model, the class of a PromptModel")
+        return build_prompt_model(self.Model, backbone, classes, self.options, dtype).to(
+            self.device
         )
-        return build(parameters, lr=lr, **({"fused": True} if fuses else {}))
 
     def template_keywords(self) -> dict[str, Any]:
         """What the Avalanche template takes for the model, the loss and the method's options."""
@@ -164,7 +196,34 @@ class Strategy(_Template):
 
     def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
         """The user's plugins, with those that are part of the method."""
+        return self._with_option_plugins(plugins)
+
+    def _with_option_plugins(self, plugins: list[Any]) -> list[Any]:
+        """Add whichever of the plugins that the options switch on are missing."""
         return plugins
+
+    def _all_plugins(self, plugins: list[Any]) -> list[Any]:
+        return with_model_finish(self._with_option_plugins(self.with_own_plugins(plugins)))
+
+    @property
+    def weight_decay(self) -> float:
+        """The decay in use. An optimizer that the user builds keeps its own, unless one is set."""
+        decay = self.options.weight_decay
+        is_set = (
+            "weight_decay" in self.given or decay != self.Options.specs()["weight_decay"].default
+        )
+        return (
+            decay
+            if is_set and decay is not None
+            else self.optimizer.defaults.get("weight_decay", 0)
+        )
+
+    def set_weight_decay(self, decay: Any) -> None:
+        """Change it in the model's parameter groups. Those that plugins add keep their own."""
+        if decay != self._decay:
+            self._decay = decay
+            for group in self.optimizer.param_groups[: self._own_groups]:
+                group["weight_decay"] = decay
 
     @property
     def class_names(self) -> Any:
@@ -212,7 +271,7 @@ class Strategy(_Template):
         adapt_parts(self)
         with using_device(self.device), collect_metrics(self.evaluator) as metrics:
             try:
-                with self._recovery() as each, learning(self.network.identity):
+                with Rollback(self) as each, learning(self.network.identity):
                     tasks = self._prepare_training(experiences, eval_streams)
                     self._before_training(**kwargs)
                     for self.experience, labels in each(tasks):
@@ -267,9 +326,19 @@ class Strategy(_Template):
         """Call the plugins, after the experience's last epoch."""
         self._after_training_exp(**kwargs)
 
-    def _recovery(self) -> AbstractContextManager[Callable[[Iterable[Task]], Iterable[Task]]]:
-        """Deals with an exception in `train`. Its value is a function that iterates the tasks."""
-        raise NotImplementedError
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        if self.model_adaptation() is not self.model:
+            raise ValueError("model_adaptation must change the model in place, and return it")
+        self.make_optimizer(**kwargs)
+        parts = [group.get("part") for group in self.optimizer.param_groups]
+        if len(set(self.options.rate_factors(1))) > 1 and "head" not in parts:
+            raise ValueError('later_lr_scale needs the head in a group with "part": "head"')
+
+    def make_optimizer(self, reset_optimizer_state: bool = False, **kwargs: Any) -> None:
+        """Called before each experience. It adds the model's new parameters to the optimizer."""
+        add_parameters(self.optimizer, self.network.named_parameters())
+        if reset_optimizer_state:
+            self.optimizer_state.reset(self.optimizer)
 
     def _prepare_training(self, experiences: Any, eval_streams: Any) -> Iterable[Task]:
         """Check and convert what `train` was given, and put the strategy in training mode."""
@@ -323,14 +392,9 @@ class Strategy(_Template):
         self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
     ) -> None:
         # Avalanche's own reads task labels to rebalance the batches, or ignores `collate_fn`.
-        self.dataloader = BatchLoader(
-            self.adapted_dataset,
-            self.train_mb_size,
-            training=True,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            **self._loader_options(**kwargs),
-        )
+        own = {"batch_size": self.train_mb_size, "shuffle": shuffle, "drop_last": drop_last}
+        options = self._loader_options(own, kwargs)
+        self.dataloader = BatchLoader(self.adapted_dataset, training=True, **options)
         if len(self.dataloader) == 0:
             raise ValueError(
                 "With drop_last=True, this experience does not fill one minibatch. Lower "
@@ -338,21 +402,12 @@ class Strategy(_Template):
             )
 
     def make_eval_dataloader(self, **kwargs: Any) -> None:
-        options = self._loader_options(**kwargs)
-        self.dataloader = BatchLoader(self.adapted_dataset, self.eval_mb_size, **options)
+        options = self._loader_options({"batch_size": self.eval_mb_size}, kwargs)
+        self.dataloader = BatchLoader(self.adapted_dataset, **options)
 
-    def _loader_options(
-        self,
-        num_workers: int = 0,
-        pin_memory: bool | None = None,
-        persistent_workers: bool = False,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        return {
-            "num_workers": num_workers,
-            "pin_memory": self.device.type == "cuda" if pin_memory is None else pin_memory,
-            "persistent_workers": persistent_workers and num_workers > 0,
-        }
+    def _loader_options(self, own: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        given = {name: kwargs[name] for name in LOADER_KEYWORDS & kwargs.keys()}
+        return self._obtain_common_dataloader_parameters(**own, **given)
 
     def _unpack_minibatch(self) -> None:
         streaming = self.online and self.is_training
@@ -373,10 +428,15 @@ class Strategy(_Template):
 
     # The parts of a step
 
+    def _before_training_iteration(self, **kwargs: Any) -> None:
+        super()._before_training_iteration(**kwargs)
+        self.rate_factors = rate_factors(self)
+
     def _before_forward(self, **kwargs: Any) -> None:
         if not self.model.training:  # RWalk and BiC leave it in evaluation mode.
             self.model.train()
         super()._before_forward(**kwargs)
+        self._claim_optimizer_state()
 
     def criterion(self) -> Tensor:
         return super().criterion() if self.is_training else self._eval_loss
@@ -393,6 +453,20 @@ class Strategy(_Template):
         scaler.unscale_(self.optimizer)
 
     def optimizer_step(self) -> None:
+        """Update the weights at this step's rates."""
+        self._claim_optimizer_state()
+        rows = self.network.head.parameters() if self._skips_absent_classes else ()
+        with (
+            scaled_rates(self.optimizer, self.rate_factors),
+            skipping_absent_classes(self.optimizer, rows),
+        ):
+            self._update()
+
+    @property
+    def _skips_absent_classes(self) -> bool:
+        return bool(self.options.weight_decay)
+
+    def _update(self) -> None:
         """Clip the gradients and update the weights, without waiting for the device.
 
         From the first non-finite step on, no gradient reaches the weights or the optimizer's
@@ -448,3 +522,54 @@ class Strategy(_Template):
                 "Stopped on a non-finite loss, gradient or weight. Look for NaN or infinite "
                 f"values in the images, and try a lower learning rate or plugin weight.{in_fp16}"
             )
+
+    # Checkpoints
+
+    def save(self, folder: str | Path, extra: Any = None) -> None:
+        """Write a checkpoint with everything that training needs to continue, except the backbone.
+
+        Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
+
+        Args:
+            folder: Where to write. An earlier checkpoint there is replaced atomically.
+            extra: Your own tensors, numbers and strings, in lists and dictionaries.
+        """
+        save(self, Path(folder).expanduser(), extra)
+
+    def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
+        """Restore the strategy and torch's random state from a checkpoint, to continue training.
+
+        The strategy must have been built as the saved one was, except that it may have more classes
+        and a larger pool. If the checkpoint is refused, the strategy is unchanged.
+
+        Args:
+            folder: A checkpoint's folder, or a run's.
+            allow: The names of training options that differ from the checkpoint's on purpose, such
+                as "lr".
+
+        Returns:
+            The `extra` that was passed to `save`.
+        """
+        return load(self, folder, [allow] if isinstance(allow, str) else allow)
+
+    def own_state(self) -> dict[str, Any]:
+        """The checkpoint's entries for what the strategy keeps outside its model and plugins."""
+        return {}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        """Restore those entries. The model has been loaded."""
+
+    def unsaved_parts(self) -> list[str]:
+        """The names of the parts whose state a checkpoint lacks."""
+        return [type(plugin).__name__ for plugin in self.plugins if loses_state(plugin)]
+
+    @property
+    def saved_plugins(self) -> dict[str, Any]:
+        """The plugins that a checkpoint holds, by their names there."""
+        saved = [plugin for plugin in self.plugins if hasattr(plugin, "state_dict")]
+        return by_class_name((type(plugin).__name__, plugin) for plugin in saved)
+
+    def _claim_optimizer_state(self) -> None:
+        """Give loaded state to the parameters that a plugin has only now added."""
+        if self.optimizer_state.waiting:
+            self.optimizer_state.claim(self.optimizer, named_parameters(self))

@@ -12,12 +12,12 @@ from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.plugins.base import StatefulPlugin
 
 if TYPE_CHECKING:
-    from avl_prompts.training.template import PromptTemplate
+    from avl_prompts.training.base import Strategy
 
 
-def stored_settings(strategy: "PromptTemplate") -> dict[str, Any]:
+def stored_settings(strategy: "Strategy") -> dict[str, Any]:
     """The options as they act: a user may have changed the strategy's attributes since."""
-    model, optimizer = strategy.model, strategy.optimizer
+    model, optimizer = strategy.network, strategy.optimizer
     acting = {
         "image_size": strategy.preprocess.size,
         "test_crop": strategy.preprocess.test_crop,
@@ -28,10 +28,12 @@ def stored_settings(strategy: "PromptTemplate") -> dict[str, Any]:
         "augment": _described(strategy.augment),
         "max_grad_norm": strategy.max_grad_norm,
         "optimizer": type(optimizer).__name__,
+        "momentum": optimizer.defaults.get("momentum", strategy.options.momentum),
+        "weight_decay": strategy.weight_decay,
         "optimizer_options": {
             name: value
             for name, value in optimizer.defaults.items()
-            if name in ("betas", "eps", "weight_decay", "momentum", "nesterov", "amsgrad")
+            if name in ("betas", "eps", "nesterov", "amsgrad")
         },
     }
     return {
@@ -45,32 +47,30 @@ def stored_settings(strategy: "PromptTemplate") -> dict[str, Any]:
     }
 
 
-def inherit_options(
-    strategy: "PromptTemplate", saved: dict[str, Any], allow: Collection[str]
-) -> None:
+def inherit_options(strategy: "Strategy", saved: dict[str, Any], allow: Collection[str]) -> None:
     """Where a default has changed and the user has set nothing, the checkpoint's value holds."""
     for name, plugin in strategy.saved_plugins.items():
         if isinstance(plugin, StatefulPlugin):
             plugin.inherit_options(strategy, saved["plugins"].get(name, {}))
-    if saved["model"] != type(strategy.model).__name__:
+    if saved["model"] != type(strategy.network).__name__:
         return
     changed = {*allow, "flip"} if "augment" in allow else allow
     kept = {
         k: v for k, v in (strategy.Options.absent() | saved["options"]).items() if k not in changed
     }
     inherited = strategy.Options.inherited(strategy.given, kept)
-    width = strategy.model.backbone.width
+    width = strategy.network.backbone.width
     options: Any = strategy.Options.at_width(width, {**strategy.given, **inherited})
     if options.lr != strategy.options.lr:
         strategy.lr = options.lr
-    strategy.options = strategy.model.options = options
+    strategy.options = strategy.network.options = options
     strategy.max_grad_norm = inherited.get("max_grad_norm", strategy.max_grad_norm)
     if "flip" in inherited and strategy.augment is strategy._default_augment is not None:
         augment = CropAndFlip(options.min_crop_area, options.flip)
         strategy.augment = strategy._default_augment = augment
 
 
-def check_fits(strategy: "PromptTemplate", state: dict[str, Any], allow: Collection[str]) -> Any:
+def check_fits(strategy: "Strategy", state: dict[str, Any], allow: Collection[str]) -> Any:
     """Returns the activation that the checkpoint's backbone had."""
     specs = strategy.Options.specs()
     changeable = [*(name for name in specs if specs[name].kind == "training"), "augment"]
@@ -78,7 +78,7 @@ def check_fits(strategy: "PromptTemplate", state: dict[str, Any], allow: Collect
         raise ValueError(f"allow cannot take {unknown}. It takes {', '.join(changeable)}.")
     if changed := _changes(strategy, state["settings"], changeable):
         raise ValueError(f"The checkpoint has other settings: {changed}")
-    activation = check_same_backbone(state["backbone"], strategy.model)
+    activation = check_same_backbone(state["backbone"], strategy.network)
     if changed := _changes(strategy, state["settings"], allow):
         raise ValueError(
             f"The checkpoint has other settings: {changed}. To train on with the new ones, name "
@@ -90,7 +90,7 @@ def check_fits(strategy: "PromptTemplate", state: dict[str, Any], allow: Collect
             f"before. Pass allow={lost} to load the rest."
         )
     count, names = state["num_classes"], state["class_names"]
-    if strategy.model.head.out_features < count:
+    if strategy.network.head.out_features < count:
         raise ValueError(
             f"The checkpoint has {count} classes, more than the strategy's head. Build the "
             "strategy with at least that many."
@@ -100,7 +100,7 @@ def check_fits(strategy: "PromptTemplate", state: dict[str, Any], allow: Collect
     return activation
 
 
-def _changes(strategy: "PromptTemplate", saved: dict[str, Any], ignored: Collection[str]) -> str:
+def _changes(strategy: "Strategy", saved: dict[str, Any], ignored: Collection[str]) -> str:
     now = stored_settings(strategy)
     if saved["model"] != now["model"]:
         return f"model was {saved['model']!r} and is now {now['model']!r}"

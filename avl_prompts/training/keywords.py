@@ -11,14 +11,8 @@ from avl_prompts.config.options import is_plain
 
 _NOT_OPTIONS = {"num_classes", "class_names", "backbone", "augment", "optimizer", "plugins"}
 _NOT_OPTIONS |= {"evaluator", "eval_every", "peval_mode"}
-_CALL_KEYWORDS = {
-    "drop_last",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "reset_optimizer_state",
-    "shuffle",
-}
+LOADER_KEYWORDS = {"num_workers", "persistent_workers", "pin_memory"}
+_CALL_KEYWORDS = {*LOADER_KEYWORDS, "drop_last", "reset_optimizer_state", "shuffle"}
 
 
 def check_call_keywords(keywords: Iterable[str], plugins: Sequence[Any]) -> None:

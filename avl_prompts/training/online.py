@@ -85,6 +85,8 @@ class StreamPeriodicEval(PeriodicEval):
 def skipping_absent_classes(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Iterator[None]:
     """Around a step: a row whose gradient is zero keeps its value and its optimizer state.
 
+    Weight decay would otherwise wear away the classes that do not compete.
+
     Adam corrects its moments for one step count per parameter. On a stream, where it is never
     reset, a class that arrives late starts from empty moments that the count takes for full ones.
     Its steps are then up to six times as large as the first classes' were, and it drowns them out.
@@ -104,8 +106,9 @@ def skipping_absent_classes(optimizer: Optimizer, parameters: Iterable[Tensor]) 
             continue
         for name, old in old_state.items():
             state[name].copy_(torch.where(active, state[name], old))
-        scale = _own_clock(state, active, *group["betas"]) if isinstance(optimizer, Adam) else 1
-        moved = start + scale * (parameter.detach() - start)
+        moved = parameter.detach()
+        if isinstance(optimizer, Adam):
+            moved = start + _own_clock(state, active, *group["betas"]) * (moved - start)
         parameter.detach().copy_(torch.where(active, moved, start))
 
 

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 from avl_prompts import distributed
 from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.optimizers import optimized
-from avl_prompts.plugins.schedule import TaskSchedule
 from avl_prompts.training.foreign import HARMLESS, acting, changed
 from avl_prompts.training.graphs import CUDAGraphs, Replayed
 
@@ -112,11 +111,8 @@ class StepReplay:
     def _rates_as_tensors(self, strategy: "PromptTemplate") -> Iterator[None]:
         """Within it the optimizer can be recorded, and reads its rates from the device."""
         groups, device = strategy.optimizer.param_groups, strategy.mb_x.device
-        schedules = [vars(p) for p in strategy.plugins if isinstance(p, TaskSchedule)]
-        places: list[Any] = [
-            *((group, "lr") for group in groups),
-            *((own, "scale") for own in schedules),
-        ]
+        places: list[Any] = [(group, "lr") for group in groups]
+        places += [(strategy.rate_factors, index) for index in range(len(strategy.rate_factors))]
         dtype = torch.float32 if device.type == "cuda" else torch.float64
         self._rates += [
             torch.zeros((), dtype=dtype, device=device) for _ in places[len(self._rates) :]

@@ -1,31 +1,73 @@
-"""A prompt strategy's state: what a checkpoint holds, and what an exception restores."""
+"""A strategy's state: what a checkpoint holds, and what an exception restores."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins import EvaluationPlugin, EWCPlugin
 from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor
 
+from avl_prompts import distributed
 from avl_prompts.backbones.frozen import identify
 from avl_prompts.evaluation.evaluator import load_metric_state, metric_state
 from avl_prompts.heads.base import as_head
 from avl_prompts.optimizers import unnamed
 from avl_prompts.plugins.base import StatefulPlugin
+from avl_prompts.plugins.finishing import ModelFinish
 from avl_prompts.snapshot import Snapshot
-from avl_prompts.training.base import Task
-from avl_prompts.training.compatibility import stored_settings
+from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
+from avl_prompts.storage.files import sole_writer
+from avl_prompts.training.compatibility import check_fits, inherit_options, stored_settings
 
 if TYPE_CHECKING:
-    from avl_prompts.training.template import PromptTemplate
+    from avl_prompts.training.base import Strategy, Task
 
 
-def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
+def save(strategy: "Strategy", folder: Path, extra: Any) -> None:
+    if strategy.mid_training:
+        raise RuntimeError(
+            "Cannot save part-way through a call of train: the state is incomplete. "
+            "Save between calls, such as on slices of a long stream."
+        )
+    state = state_dict(strategy) | {"extra": extra}
+    if state["unsaved_plugins"]:
+        warnings.warn(
+            f"The state of {', '.join(state['unsaved_plugins'])} is not saved, because it has "
+            "no state_dict and load_state_dict methods. To go on without that state, load "
+            "will need allow=.",
+            stacklevel=3,
+        )
+
+    def write() -> None:
+        with sole_writer(folder):
+            write_checkpoint(folder, state)
+
+    distributed.on_main(write)
+
+
+def load(strategy: "Strategy", folder: str | Path, allow: Collection[str]) -> Any:
+    state = distributed.on_main(lambda: read_checkpoint(folder))
+    snapshot = Snapshot([strategy, *strategy.plugins], strategy.device)
+    try:
+        inherit_options(strategy, state["settings"], allow)
+        strategy.make_optimizer()  # An override may build the kind that the checkpoint has.
+        activation = check_fits(strategy, state, allow)
+        load_state_dict(strategy, state)
+        strategy.network.backbone.use_activation(activation)
+    except BaseException:
+        snapshot.restore()
+        raise
+    return state["extra"]
+
+
+def state_dict(strategy: "Strategy") -> dict[str, Any]:
     """All that a checkpoint holds. The tensors are the strategy's own, and not copies."""
-    model, device, named = strategy.model, strategy.device, named_parameters(strategy)
+    model, device, named = strategy.network, strategy.device, named_parameters(strategy)
     names = strategy.names.given if strategy.options.TAKES_CLASS_NAMES else strategy.class_names
     random = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
@@ -42,7 +84,8 @@ def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
         "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
         "classes": strategy.classes.state_dict(),
         "plugins": {name: plugin.state_dict() for name, plugin in strategy.saved_plugins.items()},
-        "unsaved_plugins": [type(p).__name__ for p in strategy.plugins if _loses_state(p)],
+        "unsaved_plugins": strategy.unsaved_parts(),
+        **strategy.own_state(),
         "optimizer": strategy.optimizer_state.collect(strategy.optimizer, named),
         "metrics": metric_state(strategy.evaluator),
         "clock": {name: n for name, n in vars(strategy.clock).items() if isinstance(n, int)},
@@ -51,11 +94,11 @@ def state_dict(strategy: "PromptTemplate") -> dict[str, Any]:
     }
 
 
-def load_state_dict(strategy: "PromptTemplate", state: dict[str, Any]) -> None:
+def load_state_dict(strategy: "Strategy", state: dict[str, Any]) -> None:
     others = unnamed(strategy.optimizer, named_parameters(strategy))
-    strategy.model.restore(state["weights"])
-    as_head(strategy.model.head).load_solution(state)
-    for name, parameter in strategy.model.named_parameters():
+    strategy.network.restore(state["weights"])
+    as_head(strategy.network.head).load_solution(state)
+    for name, parameter in strategy.network.named_parameters():
         parameter.requires_grad_(name not in state["frozen"]).grad = None
     strategy.classes.load_state_dict(state["classes"])
     if not strategy.options.TAKES_CLASS_NAMES:
@@ -66,6 +109,7 @@ def load_state_dict(strategy: "PromptTemplate", state: dict[str, Any]) -> None:
         plugin.load_state_dict(state["plugins"][name])
         if isinstance(plugin, StatefulPlugin):
             plugin.resume(strategy)
+    strategy.load_own_state(state)
     named, same_rate = named_parameters(strategy), state["settings"]["options"]["lr"] == strategy.lr
     strategy.optimizer_state.load(strategy.optimizer, named, others, state["optimizer"], same_rate)
     load_metric_state(strategy.evaluator, state["metrics"])
@@ -77,19 +121,19 @@ def load_state_dict(strategy: "PromptTemplate", state: dict[str, Any]) -> None:
         strategy._scaler.load_state_dict(state["loss_scale"])
 
 
-def named_parameters(strategy: "PromptTemplate") -> dict[str, Tensor]:
+def named_parameters(strategy: "Strategy") -> dict[str, Tensor]:
     """The parameters of the model and of this library's plugins, by their names in a checkpoint."""
-    parameters: dict[str, Tensor] = dict(strategy.model.named_parameters())
+    parameters: dict[str, Tensor] = dict(strategy.network.named_parameters())
     for owner, plugin in strategy.saved_plugins.items():
         own = plugin.named_parameters() if isinstance(plugin, StatefulPlugin) else {}
         parameters |= {f"{owner}.{name}": value for name, value in own.items()}
     return parameters
 
 
-def _loses_state(plugin: Any) -> bool:
+def loses_state(plugin: Any) -> bool:
     return (
         not hasattr(plugin, "state_dict")
-        and not isinstance(plugin, EvaluationPlugin | PeriodicEval | Clock)
+        and not isinstance(plugin, EvaluationPlugin | PeriodicEval | Clock | ModelFinish)
         and not all(map(inspect.isroutine, vars(plugin).values()))
     )
 
@@ -101,12 +145,12 @@ class Rollback:
     for its next experience, nothing is unfinished, so an exception there restores nothing.
     """
 
-    def __init__(self, strategy: "PromptTemplate") -> None:
+    def __init__(self, strategy: "Strategy") -> None:
         self._strategy = strategy
         self._begun = 0
         self._between_tasks = False
 
-    def __enter__(self) -> Callable[[Iterable[Task]], Iterator[Task]]:
+    def __enter__(self) -> Callable[[Iterable["Task"]], Iterator["Task"]]:
         self._remember()
         return self._each
 
@@ -121,7 +165,7 @@ class Rollback:
             )
         del self._start  # A traceback would keep its copies alive.
 
-    def _each(self, tasks: Iterable[Task]) -> Iterator[Task]:
+    def _each(self, tasks: Iterable["Task"]) -> Iterator["Task"]:
         for task in tasks:
             if self._begun:
                 self._strategy.experience = None  # The snapshot would keep the last one alive.
@@ -135,7 +179,10 @@ class Rollback:
         strategy = self._strategy
         history = strategy.evaluator.all_metric_results  # It only grows, so it is not copied.
         roots = [strategy, *strategy.plugins, *strategy.evaluator.metrics]
-        self._start = Snapshot(roots, strategy.device, skip=[history])
+        # EWC's copies of the weights never change, and may be many times the model's size.
+        ewc = (plugin for plugin in strategy.plugins if isinstance(plugin, EWCPlugin))
+        fixed = [own for p in ewc for own in (*p.saved_params.values(), *p.importances.values())]
+        self._start = Snapshot(roots, strategy.device, skip=[history, *fixed])
         self._lengths = {name: len(steps) for name, (steps, _) in history.items()}
 
     def _restore(self) -> None:

@@ -1,9 +1,7 @@
-"""How a prompt method trains: a task, an epoch and a step, and its checkpoints."""
+"""How a prompt method trains: a task, an epoch and a step."""
 
-import warnings
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -20,21 +18,14 @@ from avl_prompts.config.training import PromptOptions
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.distributed import Shard
 from avl_prompts.heads.base import as_head
-from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
-from avl_prompts.optimizers import OptimizerState, add_parameters, gradients
+from avl_prompts.models.prompt_model import PromptModel
+from avl_prompts.models.tuned import TunedModel
+from avl_prompts.optimizers import gradients
 from avl_prompts.passes import ImageSet
 from avl_prompts.plugins.drift_limit import DriftLimit
-from avl_prompts.plugins.schedule import TaskSchedule
-from avl_prompts.snapshot import Snapshot
-from avl_prompts.storage.checkpoint import read_checkpoint, write_checkpoint
-from avl_prompts.storage.files import sole_writer
-from avl_prompts.storage.upgrades import by_class_name
 from avl_prompts.training.base import Strategy
-from avl_prompts.training.compatibility import check_fits, inherit_options
 from avl_prompts.training.foreign import acting, changed
-from avl_prompts.training.online import skipping_absent_classes
 from avl_prompts.training.replaying import StepReplay
-from avl_prompts.training.saving import Rollback, load_state_dict, named_parameters, state_dict
 from avl_prompts.training.seen_classes import TaskLoss
 
 
@@ -54,8 +45,8 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             the device, or None for no augmentation. The default is `CropAndFlip(min_crop_area,
             flip)`. Unless one of these three keywords is given, it is skipped for a dataset whose
             own transforms are random.
-        optimizer (Callable): Builds the optimizer, as `optimizer(parameters, lr=lr)`. The default
-            is Adam, and SGD for CLIP and RanPAC.
+        optimizer (str | Callable): The option of that name, or a function that builds the
+            optimizer, as `optimizer(parameters, lr=lr)`.
         plugins (Sequence): Avalanche's plugins, or this library's.
         evaluator (EvaluationPlugin | None): The default is `make_evaluator()`. None computes the
             same metrics without printing them.
@@ -77,14 +68,13 @@ class PromptTemplate(Strategy, SupervisedTemplate):
     loss: Tensor
     shard = Shard()
     """This process's rows of the current minibatch."""
-    _has_schedule = False  # Whether its options have a `schedule` for `TaskSchedule` to follow.
     _STEP_VALUES = (*Strategy._STEP_VALUES, "mb_method_loss")
 
     # Construction
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
-        self.optimizer_state, self.step_replay = OptimizerState(), StepReplay()
+        self.step_replay = StepReplay()
         if self.options.compile:  # Other sizes are rare, and each would be compiled on its own.
             place = distributed.rank(), distributed.world_size()
             full = self.train_mb_size, self.eval_mb_size
@@ -108,39 +98,39 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         return super().needs_boundaries or next(iter(own), None)
 
     def build_model(self, backbone: str | nn.Module, classes: Any, dtype: torch.dtype) -> Any:
-        if not hasattr(self, "Model"):
-            raise ValueError(f"{type(self).__name__} needs a Model, the class of a PromptModel")
-        check_nothing_to_train(backbone)
+        if not issubclass(getattr(self, "Model", PromptModel), TunedModel):
+            check_nothing_to_train(backbone)
+        elif self.options.compile:
+            raise ValueError("compile is for a frozen backbone, and this method's backbone trains")
         if wide_defaults(self.Options.specs()):
             backbone = load_vit(backbone, self.options.image_size)
             self.options = self.Options.at_width(backbone.embed_dim, self.given)
         distributed.join(self.device)
-        model = build_prompt_model(self.Model, backbone, classes, self.options, dtype).to(
-            self.device
-        )
+        model = super().build_model(backbone, classes, dtype)
         distributed.copy_from_main(model.parameters())
         return model
 
     def template_keywords(self) -> dict[str, Any]:
         return {"model": self.network, "criterion": TaskLoss(self.classes)}
 
-    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        for kind in (imported(PLUGINS[name][1]) for name in self.options.USELESS_PLUGINS):
-            if any(isinstance(plugin, kind) for plugin in plugins):
+    def _with_option_plugins(self, plugins: list[Any]) -> list[Any]:
+        options, kinds = self.options, {name: imported(PLUGINS[name][1]) for name in PLUGINS}
+        for name, kind in kinds.items():
+            is_there = any(isinstance(plugin, kind) for plugin in plugins)
+            if is_there and name in options.USELESS_PLUGINS:
                 raise ValueError(f"{type(self).__name__} has nothing for {kind.__name__} to act on")
-        if self._has_schedule and self.options.values()["schedule"] != "constant":
-            plugins = [*plugins, TaskSchedule()]
-        limit = self.options.drift_limit
-        return plugins if limit is None else [DriftLimit(limit), *plugins]
+            if not is_there and name in options.PLUGINS and getattr(options, options.PLUGINS[name]):
+                always, flags = options.PRESETS.get("always", {}), kind.Options.flags()
+                plugins = [*plugins, kind(**{flags[k]: always[k] for k in flags if k in always})]
+        if options.drift_limit is None or any(isinstance(p, DriftLimit) for p in plugins):
+            return plugins
+        return [DriftLimit(options.drift_limit), *plugins]
 
     def _check_distributed_training_compatibility(self) -> bool:
         """Plugins do not need Avalanche's own distributed support, which is not used."""
         return True
 
     # A task
-
-    def _recovery(self) -> Rollback:
-        return Rollback(self)
 
     def _before_training(self, **kwargs: Any) -> None:
         distributed.share_random_state()
@@ -164,19 +154,13 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         self._task_images = self.adapted_dataset  # Before a plugin adds to them or replaces them.
         self.model.backbone.store.set_task(self.experience.dataset)
 
-    def check_model_and_optimizer(
-        self, reset_optimizer_state: bool | None = None, **kwargs: Any
-    ) -> None:
-        """Add the task's new parameters to the optimizer, and reset its state."""
-        add_parameters(self.optimizer, self.model.parameters())
-        if not self.online if reset_optimizer_state is None else reset_optimizer_state:
-            self.optimizer_state.reset(self.optimizer)
+    def make_optimizer(self, reset_optimizer_state: bool | None = None, **kwargs: Any) -> None:
+        """By default, each task starts with an empty state."""
+        resets = not self.online if reset_optimizer_state is None else reset_optimizer_state
+        super().make_optimizer(resets, **kwargs)
 
     def end_task(self, **kwargs: Any) -> None:
-        """The model finishes after the plugins. An exception here still rolls the task back."""
         super().end_task(**kwargs)
-        if not self.online:
-            self.model.finish_experience(ImageSet.of_task(self, kwargs.get("num_workers", 0)))
         self._forget_task()
 
     def _train_cleanup(self) -> None:
@@ -218,7 +202,6 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         self.loss, self.mb_method_loss = self._make_empty_loss(), 0.0
 
         self._before_forward(**kwargs)
-        self._claim_optimizer_state()
         self._choose_patches()
         self.mb_output = self.forward()
         self._after_forward(**kwargs)
@@ -254,11 +237,9 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         loss = super().criterion()
         return loss + self.mb_method_loss if self.is_training else loss
 
-    def optimizer_step(self) -> None:
-        rows = self.model.head.parameters() if self.online else ()
-        self._claim_optimizer_state()
-        with skipping_absent_classes(self.optimizer, rows):
-            super().optimizer_step()
+    @property
+    def _skips_absent_classes(self) -> bool:
+        return self.online or super()._skips_absent_classes
 
     def eval_epoch(self, **kwargs: Any) -> None:
         backbone, store, fixed = self.model.backbone, self.model.backbone.store, self._fixed_state()
@@ -340,72 +321,3 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         """Gather the logits and the labels of all processes, so that any metric is right."""
         self.mbatch[1:] = map(self.shard.gather, self.mbatch[1:])
         return self.shard.gather(logits)
-
-    # Checkpoints
-
-    def save(self, folder: str | Path, extra: Any = None) -> None:
-        """Write a checkpoint with everything that training needs to continue, except the backbone.
-
-        Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
-
-        Args:
-            folder: Where to write. An earlier checkpoint there is replaced atomically.
-            extra: Your own tensors, numbers and strings, in lists and dictionaries.
-        """
-        if self.mid_training:
-            raise RuntimeError(
-                "Cannot save part-way through a call of train: the state is incomplete. "
-                "Save between calls, such as on slices of a long stream."
-            )
-        state = state_dict(self) | {"extra": extra}
-        if state["unsaved_plugins"]:
-            warnings.warn(
-                f"The state of {', '.join(state['unsaved_plugins'])} is not saved, because it has "
-                "no state_dict and load_state_dict methods. To go on without that state, load "
-                "will need allow=.",
-                stacklevel=2,
-            )
-
-        def write() -> None:
-            with sole_writer(path := Path(folder).expanduser()):
-                write_checkpoint(path, state)
-
-        distributed.on_main(write)
-
-    def load(self, folder: str | Path, allow: Collection[str] = ()) -> Any:
-        """Restore the strategy and torch's random state from a checkpoint, to continue training.
-
-        The strategy must have been built as the saved one was, except that it may have more classes
-        and a larger pool. If the checkpoint is refused, the strategy is unchanged.
-
-        Args:
-            folder: A checkpoint's folder, or a run's.
-            allow: The names of training options that differ from the checkpoint's on purpose, such
-                as "lr".
-
-        Returns:
-            The `extra` that was passed to `save`.
-        """
-        state = distributed.on_main(lambda: read_checkpoint(folder))
-        snapshot = Snapshot([self, *self.plugins], self.device)
-        try:
-            allow = [allow] if isinstance(allow, str) else allow
-            inherit_options(self, state["settings"], allow)
-            activation = check_fits(self, state, allow)
-            load_state_dict(self, state)
-            self.model.backbone.use_activation(activation)
-        except BaseException:
-            snapshot.restore()
-            raise
-        return state["extra"]
-
-    @property
-    def saved_plugins(self) -> dict[str, Any]:
-        """The plugins that a checkpoint holds, by their names there."""
-        saved = [plugin for plugin in self.plugins if hasattr(plugin, "state_dict")]
-        return by_class_name((type(plugin).__name__, plugin) for plugin in saved)
-
-    def _claim_optimizer_state(self) -> None:
-        """Give loaded state to the parameters that a plugin has only now added."""
-        if self.optimizer_state.waiting:
-            self.optimizer_state.claim(self.optimizer, named_parameters(self))

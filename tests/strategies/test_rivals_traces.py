@@ -16,7 +16,19 @@ from timm.models.vision_transformer import VisionTransformer
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
-from avl_prompts import ClassStatisticsPlugin, CLIPPrompt, CODAPrompt, InfLoRA, RanPAC
+from avl_prompts import (
+    EASE,
+    NSP2,
+    SLCA,
+    ClassStatisticsPlugin,
+    CLIPPrompt,
+    CODAPrompt,
+    HeadAlignmentPlugin,
+    InfLoRA,
+    RanPAC,
+    SDLoRA,
+)
+from avl_prompts.plugins.projection.basis import sharpest_bend
 
 CLOSE = {"atol": 2e-5, "rtol": 0}
 CIFAR = (
@@ -132,4 +144,92 @@ def test_clip_prompts():
 
     for task, rates in trained(strategy, trace, start):
         assert rates == pytest.approx(trace[f"task{task}.rates"].tolist())
+        assert_logits(strategy, trace, task)
+
+
+def start_head(head, trace, task):
+    for name, value in part(trace, f"task{task}.head.").items():
+        head.get_parameter(name).data[3 * task : 3 * task + 3] = value
+
+
+def test_vpt_nsp2():
+    trace, options = trace_of("nsp2"), {"temperature": 2, "milestones": (0.75,)}
+    strategy = on_vit(NSP2, trace, lr=0.1, copy_first_head=True, **options)
+    model, plugin = strategy.model, strategy.saved_plugins["GradientProjectionPlugin"]
+    for own, theirs in zip(model.prompts.tokens, trace["prompts"], strict=True):
+        own.data = theirs.clone()
+
+    def start(task):
+        if task != 1:  # That one has to be the copy.
+            start_head(model.head, trace, task)
+
+    for task, rates in trained(strategy, trace, start):
+        assert rates == pytest.approx(trace["rates"].tolist())
+        assert_logits(strategy, trace, task)
+        for space, name in [("tokens", "width"), ("token_weights", "row")] * (task < 2):
+            ranks = [plugin.subspaces[f"layer{layer}.{space}"].ranks[0] for layer in range(6)]
+            assert ranks == trace[f"task{task}.{name}_cut"].tolist()
+    assert list(map(sharpest_bend, trace["wide.values"])) == trace["wide.cut"].tolist()
+
+
+def test_ease():
+    trace = trace_of("ease")
+    strategy = on_vit(EASE, trace, lr=0.3, adapter_width=8, dropout=0)
+    model = strategy.model
+
+    def start(task):
+        start_head(model.head.trained, trace, task)
+        for adapter, down in zip([*model.adapters][-1], trace[f"task{task}.down"], strict=True):
+            adapter.down.weight.data = down.clone()
+
+    for task, rates in trained(strategy, trace, start):
+        assert rates == pytest.approx(trace["rates"].tolist())
+        prototypes = torch.stack([own.rows for own in model.head.means], dim=1)
+        assert_close(prototypes[: 3 * task + 3], trace[f"task{task}.prototypes"], **CLOSE)
+        assert_logits(strategy, trace, task)
+
+
+@pytest.mark.parametrize("noise", ["stored", "drawn"])
+def test_slca(noise, monkeypatch):
+    trace, plugin = trace_of("slca"), HeadAlignmentPlugin(lr=0.05)
+    strategy = on_vit(SLCA, trace, lr=0.05, milestones=(0.75,), plugins=[plugin])
+    draw, epochs = plugin.draw, []
+
+    def draw_stored(task, device):
+        epochs.append(task)
+        epoch = epochs.count(task) - 1
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "randn", lambda *_: trace["noise"][epoch])
+            patch.setattr(torch, "randperm", lambda _: trace[f"task{task}.order"][epoch].long())
+            return draw(task, device)
+
+    plugin.draw = draw_stored if noise == "stored" else draw
+    for task, rates in trained(
+        strategy, trace, lambda t: start_head(strategy.model.head, trace, t)
+    ):
+        assert rates == pytest.approx(trace["rates"].tolist())
+        if noise == "stored" or task == 0:
+            assert_logits(strategy, trace, task)
+        else:
+            own = strategy.model(trace["test_x"])[:, : 3 * task + 3]
+            distance = (own - trace[f"task{task}.logits_mean"]) / trace[f"task{task}.logits_std"]
+            assert 0.3 < distance.abs().max() < 6
+    assert_close(plugin.unaligned["weight"], trace["trained_head.weight"], **CLOSE)
+
+
+def test_sd_lora():
+    trace = trace_of("sdlora")
+    strategy = on_vit(SDLoRA, trace, lr=0.05, restart=True)
+    model = strategy.model
+
+    def start(task):
+        start_head(model.head, trace, task)
+        downs = trace[f"task{task}.down"].flatten(0, 1)
+        for own, theirs in zip([*model.directions][-1].factors.down, downs, strict=True):
+            own.data = theirs.clone()
+
+    for task, rates in trained(strategy, trace, start):
+        assert rates == pytest.approx(trace["rates"].tolist())
+        magnitudes = torch.stack([direction.magnitude for direction in model.directions])
+        assert_close(magnitudes, trace[f"task{task}.magnitudes"], **CLOSE)
         assert_logits(strategy, trace, task)

@@ -8,7 +8,13 @@ from typing import Any, ClassVar, Literal, Self
 from avl_prompts.checks import check_counts, check_non_negative, check_positive
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import DEFAULT_CLIP, Presets, PromptOptions, Schedule
+from avl_prompts.config.training import (
+    DEFAULT_CLIP,
+    OptimizerKind,
+    Presets,
+    PromptOptions,
+    Schedule,
+)
 
 _DECAY: dict[str, Any] = {"kind": "training", "check": check_non_negative, "inherits": True}
 
@@ -55,15 +61,13 @@ class CLIPOptions(PromptOptions):
     image_lr_scale: float = option(200.0, check=check_positive)
     """The image prompt's learning rate, as a multiple of the context's. Patch tokens are much
     larger than word tokens, so at the same rate the image prompt hardly moves."""
-    first_task_lr: float | None = option(None, kind="indirect", check=check_positive)
+    first_task_lr: float | None = option(None, kind="training", check=check_positive)
     """The first task's learning rate, if it differs."""
-    schedule: Schedule = option("cosine", inherits=True)
-    """The learning rate's schedule within each task. "cosine" falls at every step, and
-    "epoch-cosine" once per epoch."""
-    weight_decay: float | None = option(None, **_DECAY)
-    """The weight decay. If it is not given, the optimizer's own applies, which for SGD is 0."""
     first_task_weight_decay: float | None = option(None, **_DECAY)
     """The first task's weight decay, if it differs."""
+    optimizer: OptimizerKind = "sgd"
+    weight_decay: float | None = option(None, **_DECAY)
+    schedule: Schedule = option("cosine", inherits=True)
     lr: float = 0.005
     train_mb_size: int = 32
     min_crop_area: float = 0.5
@@ -72,6 +76,10 @@ class CLIPOptions(PromptOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_counts(image_prompt_length=self.image_prompt_length or None)
+
+    def rate_factors(self, task: int) -> tuple[float, float]:
+        first = (self.first_task_lr or self.lr) / self.lr
+        return super().rate_factors(task) if task else (first, first)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -89,7 +97,7 @@ class ZeroShotOptions(CLIPOptions):
     """The options of CLIP without training: a phrase as the context, and no image prompt."""
 
     TAKES_STEPS = False
-    USELESS_PLUGINS = ("projection", "contrast")
+    USELESS_PLUGINS = ("projection", "contrast", "alignment")
 
     image_prompt_length: int = 0
 

@@ -18,6 +18,7 @@ from avl_prompts.models.protocol import Prompt
 class CLIPModel(PromptModel):
     """`backbone` wraps `clip`'s image tower. The features are CLIP's image embeddings."""
 
+    options: CLIPOptions
     growing = (*PromptModel.growing, "head._extra_state", "head.trained._extra_state")
 
     def __init__(
@@ -51,6 +52,9 @@ class CLIPModel(PromptModel):
         pooled = self.backbone(self.backbone.embed(x), prompts=self.image_prompt, layers=layers)
         width = self.backbone.width
         return torch.cat([self.projection(pooled[:, :width]), pooled[:, width:]], dim=1)
+
+    def parameter_groups(self) -> dict[str, float]:
+        return {} if self.image_prompt is None else {"image_prompt": self.options.image_lr_scale}
 
     def learned_parameters(self) -> int:
         head = self.trained_head

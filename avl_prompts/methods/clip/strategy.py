@@ -1,15 +1,11 @@
 """`CLIPPrompt` and `ZeroShotCLIP` as Avalanche strategies."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
-
-import torch
 
 from avl_prompts.data.experiences import check_names_follow
 from avl_prompts.methods.clip import CLIPOptions, ZeroShotOptions
 from avl_prompts.methods.clip.model import CLIPModel
-from avl_prompts.plugins.schedule import TaskSchedule
 from avl_prompts.training.template import PromptTemplate
 
 
@@ -28,32 +24,14 @@ class CLIPPrompt(PromptTemplate):
     Model, Options = CLIPModel, CLIPOptions
     PAPER = CLIPOptions.PAPER
     """The keywords that give the authors' settings, as `preset="paper"` does."""
-    default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9))
     options: CLIPOptions
     model: CLIPModel
 
-    def __init__(self, **keywords: Any) -> None:
-        super().__init__(**keywords)
-        if (prompt := self.model.image_prompt) is not None:
-            group, rate = self.optimizer.param_groups[0], self.lr * self.options.image_lr_scale
-            group["params"] = [p for p in group["params"] if p is not prompt]
-            self.optimizer.add_param_group({"params": [prompt], "lr": rate})
-        self._own_groups = len(self.optimizer.param_groups)
-
-    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        options = self.options
-        first_scale = (options.first_task_lr or options.lr) / options.lr
-        return super().with_own_plugins([*plugins, TaskSchedule(first_scale)])
-
-    def check_model_and_optimizer(self, *values: Any, **kwargs: Any) -> None:
-        super().check_model_and_optimizer(*values, **kwargs)
-        decay, first = self.options.weight_decay, self.options.first_task_weight_decay
-        if first is not None and not self.clock.train_exp_counter:
-            decay = first
-        elif first is not None and decay is None:
-            decay = self.optimizer.defaults.get("weight_decay", 0)
-        for group in self.optimizer.param_groups[: self._own_groups] if decay is not None else ():
-            group["weight_decay"] = decay
+    def make_optimizer(self, *values: Any, **kwargs: Any) -> None:
+        super().make_optimizer(*values, **kwargs)
+        first = self.options.first_task_weight_decay
+        is_first = first is not None and not self.clock.train_exp_counter
+        self.set_weight_decay(first if is_first else self.weight_decay)
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
         for experience in experiences:

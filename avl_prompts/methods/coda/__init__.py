@@ -1,7 +1,7 @@
 """The options and the names of CODA-Prompt."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from avl_prompts.checks import check_counts
 from avl_prompts.config.method import built_in
@@ -23,9 +23,7 @@ class PlannedOptions(PromptOptions):
 
     num_tasks: int = option(10, flag="tasks", check=check_counts)
     """The number of tasks to plan for. Any further task is learned as the last planned one is."""
-    schedule: Literal["epochs", Schedule] = "epochs"
-    """The learning rate's schedule within each task. "epochs" is the authors' quarter of a cosine,
-    which changes once per epoch from the third on."""
+    schedule: Schedule = "epochs"
     train_mb_size: int = 128
     train_epochs: int = 20
     max_grad_norm: float | None = None

@@ -16,4 +16,3 @@ class CODAPrompt(PromptTemplate):
     """
 
     Model, Options = CODAModel, CODAOptions
-    _has_schedule = True

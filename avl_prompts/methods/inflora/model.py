@@ -36,6 +36,7 @@ class InfLoRAModel(PromptModel):
 
     options: InfLoRAOptions
     protected: Tensor
+    finishing_changes_predictions = False
 
     def __init__(self, backbone: FrozenViT, num_classes: int, options: InfLoRAOptions) -> None:
         super().__init__(backbone, num_classes, options)

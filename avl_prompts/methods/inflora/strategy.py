@@ -16,4 +16,3 @@ class InfLoRA(PromptTemplate):
     """
 
     Model, Options = InfLoRAModel, InfLoRAOptions
-    _has_schedule = True

@@ -39,7 +39,7 @@ class L2POptions(PromptOptions):
 
     @property
     def needs_boundaries(self) -> str | None:
-        return "L2P with diversify=True" if self.diversify else self.NEEDS_BOUNDARIES
+        return "L2P with diversify=True" if self.diversify else super().needs_boundaries
 
 
 METHODS = built_in("l2p", L2POptions, "L2P", "L2PModel", {"l2p-pgp": "projection"})

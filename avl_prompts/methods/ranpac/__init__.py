@@ -12,6 +12,7 @@ from avl_prompts.config.training import (
     AS_PUBLISHED,
     CROPPED,
     SHORT_RUN,
+    OptimizerKind,
     Presets,
     PromptOptions,
     Schedule,
@@ -28,7 +29,7 @@ AUTHORS: Presets = {
 class RanPACOptions(PromptOptions):
     NEEDS_BOUNDARIES = "RanPAC"
     TRAINS_FIRST_TASK_ONLY = True
-    USELESS_PLUGINS = ("projection", "contrast")
+    USELESS_PLUGINS = ("projection", "contrast", "alignment")
     PLUGINS: ClassVar[Mapping[str, str]] = {"statistics": "class_statistics"}
     PRESETS: ClassVar[Presets] = {
         "always": {"statistics.size": RANPAC_SIZE, "statistics.features": "random"},
@@ -42,11 +43,11 @@ class RanPACOptions(PromptOptions):
     """The factor on each adapter's output."""
     dropout: float = option(0.1, check=check_non_negative)
     """The dropout rate in each adapter's bottleneck."""
-    schedule: Schedule = option("epoch-cosine", inherits=True)
-    """The learning rate's schedule within the first task. "cosine" falls at every step, and the
-    authors' "epoch-cosine" once per epoch."""
     class_statistics: bool = option(True, kind="indirect", flag=None)
     """It cannot be turned off, because later tasks are learned by the class statistics alone."""
+    optimizer: OptimizerKind = "sgd"
+    weight_decay: float | None = 5e-4
+    schedule: Schedule = option("epoch-cosine", inherits=True)
     lr: float = 0.01
     train_mb_size: int = 48
     train_epochs: int = 20

@@ -1,14 +1,7 @@
 """`RanPAC` as an Avalanche strategy."""
 
-from functools import partial
-from typing import Any
-
-import torch
-
-from avl_prompts.config.plugins import RANPAC_SIZE
 from avl_prompts.methods.ranpac import RanPACOptions
 from avl_prompts.methods.ranpac.model import RanPACModel
-from avl_prompts.plugins.class_statistics import with_statistics
 from avl_prompts.training.template import PromptTemplate
 
 
@@ -25,8 +18,3 @@ class RanPAC(PromptTemplate):
     """
 
     Model, Options = RanPACModel, RanPACOptions
-    _has_schedule = True
-    default_optimizer = staticmethod(partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4))
-
-    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        return super().with_own_plugins(with_statistics(plugins, RANPAC_SIZE))

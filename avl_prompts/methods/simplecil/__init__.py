@@ -12,7 +12,7 @@ from avl_prompts.methods.ranpac import AUTHORS
 class SimpleCILOptions(PromptOptions):
     NEEDS_BOUNDARIES = "SimpleCIL"
     TAKES_STEPS = False
-    USELESS_PLUGINS = ("projection", "contrast")
+    USELESS_PLUGINS = ("projection", "contrast", "alignment")
     PRESETS: ClassVar[Presets] = AUTHORS  # Its published figure is from RanPAC's authors.
 
     train_epochs: int = 1

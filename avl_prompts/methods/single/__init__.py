@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from avl_prompts.checks import check_non_negative, check_positive
 from avl_prompts.config.method import built_in
 from avl_prompts.config.options import option
-from avl_prompts.config.training import IMAGENET_R, Presets, PromptOptions, Schedule
+from avl_prompts.config.training import IMAGENET_R, Presets, PromptOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +28,6 @@ class SinglePromptOptions(PromptOptions):
     """The factor on the LoRA changes, which slows them relative to the prefix."""
     temperature: float = option(1.0, check=check_positive)
     """The training logits are divided by this."""
-    schedule: Schedule = option("constant")
-    """The learning rate's schedule within each task. On an online stream the rate is constant."""
     first_task_only: bool = option(False, notable=True)
     """Freeze the prefix and the low-rank changes after the first task."""
     min_first_task: int = option(0, check=check_non_negative, absent=0)
@@ -44,7 +42,7 @@ class SinglePromptOptions(PromptOptions):
 
     @property
     def needs_boundaries(self) -> str | None:
-        return "first_task_only=True" if self.first_task_only else self.NEEDS_BOUNDARIES
+        return "first_task_only=True" if self.first_task_only else super().needs_boundaries
 
     def by_layer(self, depth: int) -> dict[int, int]:
         """The length in each layer that gets a prefix, for a backbone of `depth` layers."""

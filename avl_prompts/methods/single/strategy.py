@@ -1,10 +1,7 @@
 """`SinglePrompt` and `BestPrompt` as Avalanche strategies."""
 
-from typing import Any
-
 from avl_prompts.methods.single import BestPromptOptions, SinglePromptOptions
 from avl_prompts.methods.single.model import SinglePromptModel
-from avl_prompts.plugins.class_statistics import with_statistics
 from avl_prompts.training.template import PromptTemplate
 
 
@@ -17,7 +14,6 @@ class SinglePrompt(PromptTemplate):
     """
 
     Model, Options = SinglePromptModel, SinglePromptOptions
-    _has_schedule = True
     options: SinglePromptOptions
 
 
@@ -31,7 +27,3 @@ class BestPrompt(SinglePrompt):
 
     Options = BestPromptOptions
     options: BestPromptOptions
-
-    def with_own_plugins(self, plugins: list[Any]) -> list[Any]:
-        adds = self.options.class_statistics
-        return super().with_own_plugins(with_statistics(plugins) if adds else plugins)

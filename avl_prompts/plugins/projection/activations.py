@@ -21,15 +21,15 @@ def list_prompts(model: nn.Module) -> list[Prompt]:
     prompts = list(model.prompt_parameters())
     if not prompts:
         raise ValueError(f"{type(model).__name__}.prompt_parameters() lists no prompt")
-    owned = {id(parameter) for parameter in model.parameters()}
+    owned = {(id(p), second) for p in model.parameters() for second in (False, True)}
     layouts: dict[str, tuple[PromptKind, int, int]] = {}
     for prompt in prompts:
-        if id(prompt.parameter) not in owned:
+        if (key := (id(prompt.parameter), prompt.kind == "token_weights")) not in owned:
             raise ValueError(
                 f"The prompt in space {prompt.space!r} must be a whole nn.Parameter of the model, "
                 "listed once: not a slice, a copy or a buffer"
             )
-        owned.remove(id(prompt.parameter))
+        owned.remove(key)
         groups, _, dim = parameter_rows(prompt.parameter, prompt.kind).shape
         layout = (prompt.kind, groups, dim)
         if layouts.setdefault(prompt.space, layout) != layout:
@@ -40,6 +40,7 @@ def list_prompts(model: nn.Module) -> list[Prompt]:
 def parameter_rows(tensor: Tensor, kind: PromptKind) -> Tensor:
     """A parameter, its gradient or its step, as (groups, n, dim)."""
     if kind not in ("prefix_keys", "prefix_values"):
+        tensor = tensor.mT if kind == "token_weights" else tensor
         return tensor.reshape(1, -1, tensor.shape[-1])
     if tensor.ndim < 3:
         raise ValueError(

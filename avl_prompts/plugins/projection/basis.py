@@ -7,7 +7,9 @@ may run at the precision of TF32.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from avl_prompts.backbones.hardware import as_float64
@@ -15,6 +17,7 @@ from avl_prompts.backbones.hardware import as_float64
 # Energy below this share of the total is rounding noise. Without the margin, a threshold of 1
 # would fill the basis with the null space.
 _NOISE = 1e-12
+_SMOOTHED_FROM = 128
 
 
 def gram_matrix(rows: Tensor) -> Tensor:
@@ -49,6 +52,8 @@ class Subspace:
     others are zero.
     """
 
+    moment: Tensor | None = None
+
     def __init__(self, groups: int, dim: int, device: torch.device | str = "cpu") -> None:
         self.basis = torch.zeros(groups, dim, 0, dtype=torch.float64, device=device)
         self.ranks = [0] * groups
@@ -67,7 +72,19 @@ class Subspace:
         """
         gram = _unit_energy(gram)
         old = [basis[:, :rank] for basis, rank in zip(self.basis, self.ranks, strict=True)]
-        new = [_extend(basis, g, threshold) for basis, g in zip(old, gram, strict=True)]
+        return self._take([_extend(b, g, threshold) for b, g in zip(old, gram, strict=True)], gram)
+
+    def cut(self, gram: Tensor) -> Tensor:
+        """Add `gram` to the running `moment`, and keep its eigenvectors before the sharpest bend.
+
+        Returns the share of that moment that each group's basis explains.
+        """
+        self.moment = gram if self.moment is None else gram + self.moment.to(gram)
+        pairs = zip(*_eigenpairs(self.moment), strict=True)
+        new = [vectors[:, : sharpest_bend(values)] for values, vectors in pairs]
+        return self._take(new, _unit_energy(self.moment))
+
+    def _take(self, new: list[Tensor], gram: Tensor) -> Tensor:
         self.ranks = [basis.shape[1] for basis in new]
         self.basis = torch.nn.utils.rnn.pad_sequence([b.T for b in new], batch_first=True).mT
         return (self.basis * (gram @ self.basis)).sum(dim=(1, 2))
@@ -79,6 +96,15 @@ class Subspace:
         noise = torch.randn(groups, dim, dim, dtype=torch.float64, generator=generator)
         owned = torch.arange(rank) < torch.tensor(self.ranks)[:, None, None]
         return (torch.linalg.qr(noise).Q[..., :rank] * owned).to(self.basis.device)
+
+
+def sharpest_bend(values: Tensor) -> int:
+    """The index at which descending eigenvalues curve most, by VPT-NSP²'s rule."""
+    spectrum, margin = values.cpu().numpy(), 0
+    if len(spectrum) >= _SMOOTHED_FROM:
+        spectrum, margin = gaussian_filter1d(spectrum, 10), int(0.015 * len(spectrum))
+    bends = np.diff(spectrum, 2)[margin : -margin or None]
+    return 1 + margin + int(bends.argmax()) if len(bends) else len(spectrum) - 1
 
 
 def _extend(basis: Tensor, gram: Tensor, threshold: float) -> Tensor:

@@ -32,7 +32,9 @@ class GradientProjectionPlugin(StagedPlugin):
     position.
 
     Qiao et al., [Prompt Gradient Projection for Continual
-    Learning](https://openreview.net/forum?id=EH2O3h7sBI), ICLR 2024.
+    Learning](https://openreview.net/forum?id=EH2O3h7sBI), ICLR 2024. The form "null-space" is from
+    Lu et al., [Visual Prompt Tuning in Null Space for Continual
+    Learning](https://arxiv.org/abs/2406.05658), NeurIPS 2024.
 
     Attributes:
         subspaces (dict): The protected subspaces by name. Each has a `basis` of the shape (heads or
@@ -84,11 +86,11 @@ class GradientProjectionPlugin(StagedPlugin):
             self._add_images(GramSums(self._sums.spaces), strategy, 1)
 
     def before_update(self, strategy: StrategyView, **kwargs: Any) -> None:
-        self._projector.project_gradients()
+        self._projector.before_step()
 
     def after_update(self, strategy: StrategyView, **kwargs: Any) -> None:
         if self.options.project_step:
-            self._projector.project_moves()
+            self._projector.after_step()
 
     def after_training_iteration(self, strategy: StrategyView, **kwargs: Any) -> None:
         if is_online(strategy.experience):
@@ -108,9 +110,11 @@ class GradientProjectionPlugin(StagedPlugin):
                 self.subspaces[space] = Subspace(len(gram), gram.shape[-1], gram.device)
             subspace = self.subspaces[space]
             of_keys, options = self._sums.spaces[space].kind == "pool_keys", self.options
-            energy = subspace.extend(
-                gram, options.pool_key_threshold if of_keys else options.threshold
-            )
+            if options.form == "null-space":  # Each task counts by its energy.
+                energy = subspace.cut(gram * grams[0].diagonal(0, 1, 2).sum(1)[:, None, None])
+            else:
+                share = options.pool_key_threshold if of_keys else options.threshold
+                energy = subspace.extend(gram, share)
             self.log(strategy, f"Projection_Rank/{space}", sum(subspace.ranks) / len(gram))
             self.log(strategy, f"Projection_Energy/{space}", energy.mean().item())
         self._sums, self._starts, self._projector = GramSums({}), {}, StepProjector([])
@@ -119,7 +123,7 @@ class GradientProjectionPlugin(StagedPlugin):
         prompts = [
             prompt
             for prompt in list_prompts(strategy.model)
-            if self.options.protect_values or prompt.kind != "prefix_values"
+            if self.options.protect_values or not prompt.is_weighted
         ]
         self._sums = GramSums({prompt.space: prompt for prompt in prompts})
         names = {id(parameter): name for name, parameter in strategy.model.named_parameters()}
@@ -130,7 +134,8 @@ class GradientProjectionPlugin(StagedPlugin):
                 start = as_float64(prompt.parameter.detach()).clone()
                 start = self._starts[name] = grown(saved_starts.get(name, start), start)
                 protected.append(Protected(prompt, start, self._basis(prompt.space)))
-        self._projector = StepProjector(protected)
+        is_null_space = self.options.form == "null-space"
+        self._projector = StepProjector(protected, self.options.strength if is_null_space else None)
 
     def _basis(self, space: str) -> Tensor:
         subspace = self.subspaces[space]
