@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -272,26 +273,31 @@ class BiC(_Rehearsal, SupervisedTemplate):
     Options = config.BiCOptions
     _PLUGINS = (BiCPlugin,)
 
-    def _all_plugins(self, plugins: list[Any]) -> list[Any]:
-        size = self.options.mem_size
-        bic = BiCPlugin(size, storage_policy=PerTaskBuffer(size))
-        bic.seen_classes = SortedSet()
-        return [*super()._all_plugins(plugins), bic]
+    def _with_option_plugins(self, plugins: list[Any]) -> list[Any]:
+        return plugins if self._bic in plugins else [*plugins, self._bic]
+
+    @cached_property
+    def _bic(self) -> Any:
+        plugin = BiCPlugin(
+            self.options.mem_size, storage_policy=PerTaskBuffer(self.options.mem_size)
+        )
+        plugin.seen_classes = SortedSet()
+        return plugin
 
     def own_state(self) -> dict[str, Any]:
         """The correction is linear, so a model for inference has it in its head."""
-        layer, head = self._plugin(BiCPlugin).bias_layer or nn.Identity(), self.network.head
+        layer, head = self._bic.bias_layer or nn.Identity(), self.network.head
         offset = layer(torch.zeros_like(head.bias)[None])
         weight, bias = (layer(head.weight.T) - offset).T, layer(head.bias[None])[0]
         return super().own_state() | {"predicting_head": {"weight": weight, "bias": bias}}
 
     def _memory(self) -> Any:
-        bic = self._plugin(BiCPlugin)
+        bic = self._bic
         layer = bic.bias_layer and bic.bias_layer.state_dict()
         return [*self._stored([bic.storage_policy, bic.val_buffer]), bic.class_to_tasks, layer]
 
     def _remember(self, memory: Any) -> None:
-        bic, (*buffers, tasks, layer) = self._plugin(BiCPlugin), memory
+        bic, (*buffers, tasks, layer) = self._bic, memory
         bic.storage_policy, bic.val_buffer = restored(buffers)
         bic.class_to_tasks, bic.seen_classes = tasks, SortedSet(tasks)
         bic.bias_layer = layer and BiasLayer(layer["clss"]).to(self.device).requires_grad_(False)
@@ -301,7 +307,7 @@ class BiC(_Rehearsal, SupervisedTemplate):
         bic.model_old, bic.is_first_experience = teacher and teacher.eval(), not tasks
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
-        if self._plugin(BiCPlugin).mem_size < 10 * self.classes.num_classes:
+        if self._bic.mem_size < 10 * self.classes.num_classes:
             raise ValueError(
                 "BiC fits its correction on a tenth of mem_size, which must hold an image of "
                 f"every class: that takes a mem_size of {10 * self.classes.num_classes}"

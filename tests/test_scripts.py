@@ -39,7 +39,7 @@ def test_each_method_has_a_script_that_runs(method, backbone_for, tmp_path, monk
     run_script(script, monkeypatch, *options, "--log-dir", tmp_path)
     printed = capsys.readouterr().out
     assert printed.count("Average_Accuracy") == 2
-    assert ("Projection_Rank" in printed) == method.endswith("-pgp")
+    assert ("Projection_Rank" in printed) == method.endswith(("-pgp", "nsp2"))
     events = EventAccumulator(str(tmp_path)).Reload()
     assert len(events.Scalars("Average_Accuracy/eval_phase/test_stream")) == 2
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
+from avalanche.training.plugins import EvaluationPlugin
 
 from avl_prompts.models.prompt_model import PromptModel
 from avl_prompts.passes import ImageSet
@@ -13,9 +14,7 @@ class ModelFinish(SupervisedPlugin):
     unfinished = False
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        model = strategy.network
-        finishes = getattr(model.finish_experience, "__func__", None) is not _NOTHING
-        self.unfinished = finishes and model.finishing_changes_predictions and not strategy.online
+        self.unfinished = strategy.network.finishing_changes_predictions and not strategy.online
 
     def after_training_exp(self, strategy: Any, num_workers: int = 0, **kwargs: Any) -> None:
         if not strategy.online:
@@ -26,11 +25,9 @@ class ModelFinish(SupervisedPlugin):
         strategy.network.finish_experience(ImageSet.of_task(strategy, workers))
 
 
-_NOTHING = PromptModel.finish_experience
-
-
-def with_model_finish(plugins: list[Any]) -> list[Any]:
-    """The model finishes after the plugins, except for those that fit a head to its features."""
-    fitting = (i for i, plugin in enumerate(plugins) if getattr(plugin, "fits_head", False))
-    place = next(fitting, len(plugins))
-    return [*plugins[:place], ModelFinish(), *plugins[place:]]
+def add_model_finish(model: PromptModel, plugins: list[Any]) -> None:
+    """The model finishes after the plugins, except those that fit a head or evaluate."""
+    is_empty = getattr(model.finish_experience, "__func__", None) is PromptModel.finish_experience
+    if not (is_empty or any(isinstance(plugin, ModelFinish) for plugin in plugins)):
+        later = (getattr(p, "fits_head", False) or isinstance(p, EvaluationPlugin) for p in plugins)
+        plugins.insert([*later].index(True), ModelFinish())

@@ -33,7 +33,7 @@ from avl_prompts.optimizers import (
     optimized,
 )
 from avl_prompts.plugins.base import StatefulPlugin, as_if_ended
-from avl_prompts.plugins.finishing import with_model_finish
+from avl_prompts.plugins.finishing import add_model_finish
 from avl_prompts.storage.upgrades import by_class_name
 from avl_prompts.training.intake import ClassNames, each_experience, for_evaluation, for_training
 from avl_prompts.training.keywords import (
@@ -148,7 +148,7 @@ class Strategy(_Template):
             train_epochs=epochs,
             eval_mb_size=options.eval_mb_size,
             device=device,
-            plugins=self._all_plugins(list(plugins or ())),
+            plugins=self._with_option_plugins(self.with_own_plugins(list(plugins or ()))),
             evaluator=silent_evaluator if evaluator is None else evaluator,
         )
         self.lr, self.max_grad_norm = options.lr, options.max_grad_norm
@@ -201,9 +201,6 @@ class Strategy(_Template):
     def _with_option_plugins(self, plugins: list[Any]) -> list[Any]:
         """Add whichever of the plugins that the options switch on are missing."""
         return plugins
-
-    def _all_plugins(self, plugins: list[Any]) -> list[Any]:
-        return with_model_finish(self._with_option_plugins(self.with_own_plugins(plugins)))
 
     @property
     def weight_decay(self) -> float:
@@ -269,6 +266,7 @@ class Strategy(_Template):
         """
         check_call_keywords(kwargs, self.plugins)
         adapt_parts(self)
+        add_model_finish(self.network, self.plugins)
         with using_device(self.device), collect_metrics(self.evaluator) as metrics:
             try:
                 with Rollback(self) as each, learning(self.network.identity):
@@ -321,6 +319,8 @@ class Strategy(_Template):
             self.classes.add(labels, self.experience)
         self._complete_experience()
         self._before_training_exp(**kwargs)
+        if self.options.schedule in ("cosine", "steps"):
+            self.task_steps = self.train_epochs * len(self.dataloader)
 
     def end_task(self, **kwargs: Any) -> None:
         """Call the plugins, after the experience's last epoch."""

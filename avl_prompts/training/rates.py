@@ -47,7 +47,7 @@ def _curve(strategy: "Strategy") -> float:
             return _cosine(epoch / epochs)
         case "epochs":  # CODA-Prompt's scheduler is stepped so that it lags by one epoch.
             return math.cos(0.495 * math.pi * max(epoch - 1, 0) / max(epochs - 1, 1))
-    done = min(strategy.clock.train_exp_iterations / (epochs * len(strategy.dataloader)), 1)
+    done = min(strategy.clock.train_exp_iterations / strategy.task_steps, 1)
     if options.schedule == "steps":
         return 0.1 ** sum(done >= share for share in options.milestones)
     return _cosine(done)

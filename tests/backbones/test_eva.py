@@ -14,7 +14,7 @@ from avl_prompts import L2P, Edit, FrozenViT, LowRankChanges, Prefix, load_model
 from avl_prompts.backbones import blocks
 from avl_prompts.backbones.frozen import identify
 from avl_prompts.backbones.loading import load_vit
-from avl_prompts.models.tuned import TunedViT
+from avl_prompts.backbones.tuned import TunedViT
 
 EVA02, DINOV3 = "eva02_tiny_patch14_224", "vit_small_patch16_dinov3_qkvb"
 UNFUSED, MIXED = "eva02_base_patch16_clip_224", "vit_small_patch16_rope_mixed_224"
@@ -168,7 +168,8 @@ def test_a_tuned_model_keeps_patches_with_their_rotation(name):
     eva, kept = tiny_eva(name), []
     tuned = TunedViT(eva, image_size=None, dtype=torch.float32, test_crop=1.0)
     tuned.vit.norm_pre.register_forward_hook(lambda _, __, output: kept.append(output))
-    with tuned.keeping_patches(0.5):
+    with tuned.store.holding(None):
+        tuned.hold(X, keep_patches=0.5)
         features = tuned(X)
     patches = kept_patches(eva, X, kept[0])
     assert patches.shape == (3, 4)

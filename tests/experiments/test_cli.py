@@ -16,7 +16,17 @@ from avl_prompts.config.plugins import Loss
 from avl_prompts.plugins.contrast import LOSSES
 
 UNTRAINED = ("zero-shot", "simplecil")
-BATCH_SIZES = {"l2p": 16, "clip": 32, "coda": 128, "inflora": 128, "ranpac": 48}
+BATCH_SIZES = {
+    "nsp2": 256,
+    "ease": 48,
+    "slca": 128,
+    "sd": 128,
+    "l2p": 16,
+    "clip": 32,
+    "coda": 128,
+    "inflora": 128,
+    "ranpac": 48,
+}
 
 
 @pytest.fixture
@@ -62,7 +72,7 @@ def test_a_run_writes_its_results_table_and_events(run, out, method, capsys):
         assert 100 * avalanches[-1].value == pytest.approx(accuracy, abs=1e-3)
     assert len(events.Scalars("Average_Forgetting/eval_phase/test_stream")) == 4
     ranks = [tag for tag in events.Tags()["scalars"] if tag.startswith("Projection_Rank")]
-    assert bool(ranks) == method.endswith("-pgp")
+    assert bool(ranks) == method.endswith(("-pgp", "nsp2"))
     printed = capsys.readouterr().out
     assert f"{results['average_accuracy']:.2f}" in printed
     assert str(out) in printed

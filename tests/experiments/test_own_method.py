@@ -83,7 +83,9 @@ def test_compare_report_and_predict(small, capsys):
         ]
     )
     settings = results("out/MyMethod/seed0")["settings"]
-    assert settings["prompts"] == {"drift_limit": None, "length": 3, "rank": 4, "penalty": 0.01}
+    shared = {"optimizer": "adam", "momentum": 0.9, "weight_decay": None, "schedule": "constant"}
+    shared |= {"milestones": [0.9], "drift_limit": None, "later_lr_scale": 1}
+    assert settings["prompts"] == shared | {"length": 3, "rank": 4, "penalty": 0.01}
     assert (settings["method"], settings["lr"]) == ("MyMethod", 0.005)
     # Two prefixes of keys and values, two factors at two sites of three layers, and the head.
     count = 2 * 2 * 3 * 32 + 3 * 2 * 2 * 4 * 32 + 10 * 33

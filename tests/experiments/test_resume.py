@@ -89,15 +89,17 @@ def test_a_signal_prints_the_command_that_resumes(command, how, tmp_path):
     assert (tmp_path / "my run/results.json").exists()
 
 
-def test_a_comparison_resumes_and_its_baselines_start_again(command, tmp_path):
+def test_a_comparison_resumes_its_baselines_too(command, tmp_path):
     def comparison(out):
         return ["compare", "replay", *command("single", out)[1:], "--resume"]
 
     log = tmp_path / "log"
     assert run_processes((command_until, comparison("whole"), log)) == [0]
-    for count in (6, 17):
+    for count in (6, 12):
         assert run_processes((command_until, comparison("run"), log, "step", count)) == [-9]
-    assert "replay cannot be resumed part-way, so its run starts again" in log.read_text()
+    assert "Resuming after" in log.read_text()
+    assert "starts again" not in log.read_text()
+    log.write_text("")
     assert run_processes((command_until, comparison("run"), log)) == [0]
     assert "Resuming after" in log.read_text()
     for method in ("replay", "single"):

@@ -20,7 +20,6 @@ from avl_prompts import (
     PromptContrastPlugin,
     SinglePrompt,
     StatefulPlugin,
-    baselines,
     make_evaluator,
     snapshot,
 )
@@ -226,12 +225,3 @@ def test_a_stream_that_fails_between_two_experiences_loses_neither():
     with pytest.raises(OSError, match="disk"):
         strategy.train(stream())
     assert strategy.clock.train_iterations == 2
-
-
-def test_a_baseline_refuses_to_count_a_task_twice():
-    strategy = small(baselines.Replay)
-    interrupt(strategy, "after_update", lambda s: True)
-    with pytest.raises(KeyboardInterrupt):
-        strategy.train(BENCHMARK.train_stream[0])
-    with pytest.raises(RuntimeError, match="Build a new strategy"):
-        strategy.train(BENCHMARK.train_stream[0])

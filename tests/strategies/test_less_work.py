@@ -1,6 +1,7 @@
 """Queries once per task, patch dropout, and passes that plugins share."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ from avl_prompts import (
     baselines,
     load_model,
 )
-from avl_prompts.backbones.tokens import drop_patches
+from avl_prompts.backbones.tokens import draw_rows
 from avl_prompts.plugins.base import StatefulPlugin
 
 
@@ -127,8 +128,8 @@ def test_the_statistics_take_the_drift_limits_features_while_those_hold():
 
 
 def test_dropout_keeps_the_other_tokens_and_each_patch_equally_often():
-    tokens = torch.arange(10.0).view(1, 10, 1).repeat(4000, 1, 1)
-    kept = drop_patches(tokens, 2, 0.25)[..., 0].long()
+    vit = SimpleNamespace(num_prefix_tokens=2, patch_embed=SimpleNamespace(num_patches=8))
+    kept = draw_rows(vit, torch.empty(4000), 0.25)
     assert kept.shape == (4000, 4)
     assert (kept[:, :2] == torch.tensor([0, 1])).all()
     assert (kept[:, 2] != kept[:, 3]).all()
