@@ -68,10 +68,15 @@ nav:
       - methods/gradient-projection.md
       - methods/contrast.md
       - methods/class-statistics.md
+      - methods/alignment.md
       - methods/coda.md
       - methods/simplecil.md
       - methods/ranpac.md
       - methods/inflora.md
+      - methods/nsp2.md
+      - methods/ease.md
+      - methods/slca.md
+      - methods/sd-lora.md
       - methods/baselines.md
   - Measurements:
       - results.md

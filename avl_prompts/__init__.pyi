@@ -1,6 +1,7 @@
 from .analyses.metric import AnalysisMetric as AnalysisMetric
 from .api import compare as compare
 from .api import run as run
+from .avalanche_support.wandb import WandBLogger as WandBLogger
 from .backbones.edits import Edit as Edit
 from .backbones.edits import Edits as Edits
 from .backbones.edits import LowRank as LowRank
@@ -24,6 +25,7 @@ from .deploy.teaching import teach as teach
 from .evaluation.anytime import AnytimeAccuracy as AnytimeAccuracy
 from .evaluation.evaluator import make_evaluator as make_evaluator
 from .evaluation.metrics import PaperMetrics as PaperMetrics
+from .experiments.scripts import save_results as save_results
 from .heads.base import Head as Head
 from .heads.cosine import CosineHead as CosineHead
 from .methods.clip.strategy import CLIPPrompt as CLIPPrompt

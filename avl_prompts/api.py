@@ -1,6 +1,8 @@
 """The commands `run` and `compare`, from Python."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -24,6 +26,8 @@ from avl_prompts.experiments.winners import Winner, winners_of
 from avl_prompts.reports import formats
 from avl_prompts.reports.grouping import group_runs
 from avl_prompts.text import as_command, printable, terminal
+
+Parts = Sequence[Any] | Callable[[Path], Sequence[Any]]
 
 
 class Comparison(dict[Path, Results]):
@@ -49,6 +53,9 @@ def run(
     data: str | Path | None = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
+    plugins: Parts = (),
+    metrics: Parts = (),
+    loggers: Parts = (),
     **options: Any,
 ) -> Results:
     """Train and evaluate one method on a stream, as `avl-prompts run` does.
@@ -58,6 +65,10 @@ def run(
         data: A dataset's name, or a folder of images.
         out: The folder for the results, the checkpoint and the TensorBoard events.
         config: A TOML file, or an earlier `run.json`. The other arguments override it.
+        plugins: Further plugins, or a function that builds them from the run's folder. The run's
+            record names them, so it gets a row of its own.
+        metrics: The same for further Avalanche metrics.
+        loggers: The same for further Avalanche loggers.
         **options: The command's flags, such as `epochs=2`. A group of flags is a dictionary, as in
             `prompts={"top_k": 1}`. `projection=True` adds a plugin with its defaults.
 
@@ -65,7 +76,8 @@ def run(
         The contents of the run's `results.json`.
     """
     flags = _flags(data, out=out, config=config, **options)
-    return show_run(plan_run([method] if method else [], flags))
+    parts = {"plugins": plugins, "metrics": metrics, "loggers": loggers}
+    return show_run(replace(plan_run([method] if method else [], flags), parts=parts))
 
 
 def compare(
@@ -80,6 +92,9 @@ def compare(
     jobs: int | None = None,
     slurm: Sequence[str] | None = None,
     wait: bool | None = None,
+    plugins: Parts = (),
+    metrics: Parts = (),
+    loggers: Parts = (),
     **options: Any,
 ) -> Comparison:
     """Run several methods and seeds on the same stream, as `avl-prompts compare` does.
@@ -97,6 +112,10 @@ def compare(
         jobs: The number of runs to do at a time, each in a process of its own.
         slurm: Submit the runs to Slurm with these options of `sbatch`, such as "partition=gpu".
         wait: With False, return once the runs are submitted, with those that had finished.
+        plugins: As for `run`. Each run gets copies of the objects in a list.
+        metrics: The same for metrics.
+        loggers: As for `run`. All runs share the loggers in a list, so pass a function to give each
+            run its own.
         **options: As for `run`. Each option goes to the methods that take it.
 
     Returns:
@@ -109,7 +128,15 @@ def compare(
     options |= {"seeds": seeds, "class_order_seeds": class_order_seeds, "grid": grid}
     options |= {"jobs": jobs, "slurm": slurm, "wait": wait}
     flags = _flags(data, out=out, config=config, **options)
-    return show_comparison(plan_comparison(entries, flags))
+    plan, parts = plan_comparison(entries, flags), {"loggers": loggers}
+    for kind, own in (("plugins", plugins), ("metrics", metrics)):
+        parts[kind] = own if callable(own) else partial(_copies, own)
+    plan[:] = [replace(config, parts=parts) for config in plan]
+    return show_comparison(plan)
+
+
+def _copies(parts: Sequence[Any], folder: Path) -> Sequence[Any]:
+    return deepcopy(parts)
 
 
 def show_run(config: RunConfig) -> Results:
@@ -164,7 +191,7 @@ def _show_winners(winners: Sequence[Winner], console: Console) -> None:
 
 def _flags(data: Any, device: Any = None, **options: Any) -> dict[str, Any]:
     if not isinstance(data, str | PathLike | None):
-        check_source(data, None)
+        check_source(data)
     if isinstance(data, PathLike) and fspath(data) in DATASET_NAMES:  # `Path` drops a leading "./".
         data = f"./{fspath(data)}"
     return read_keywords(

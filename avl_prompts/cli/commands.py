@@ -3,14 +3,14 @@
 import csv
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from avl_prompts.checks import check_counts
+from avl_prompts.checks import check_choice, check_counts
 from avl_prompts.text import as_csv_path, as_csv_text, printable, terminal
 
 
@@ -31,6 +31,14 @@ class Report:
     """Show only these methods, in this order. To choose one row, quote its whole name."""
     width: float | None = None
     """The plots' width in inches. Unset: 3.25 (one column), or 6.75 if there are many rows."""
+    title: bool = True
+    """Write the protocol above each plot. Leave it out if your paper's caption says it."""
+    metrics: tuple[str, ...] = ()
+    """The tables' columns, such as final_accuracy, forgetting, state or inference_flops."""
+    baseline: str | None = None
+    """Give each row's difference from this row or method, paired by seed, with its 95% interval."""
+    side_by_side: bool = False
+    """Put all datasets and protocols in one table, with a group of columns for each."""
 
     def __post_init__(self) -> None:
         if not self.folders:
@@ -41,19 +49,25 @@ class Report:
     def execute(self) -> None:
         from avl_prompts.reports import formats
         from avl_prompts.reports.grouping import find_runs, group_runs
-        from avl_prompts.reports.rows import with_methods
+        from avl_prompts.reports.rows import with_baseline, with_methods
+        from avl_prompts.reports.tables import METRICS
 
+        for metric in (metrics := [*dict.fromkeys(own.replace("-", "_") for own in self.metrics)]):
+            check_choice("--metrics", metric, METRICS)
         console, (runs, others) = terminal(), find_runs(self.folders)
         for path in others:
             console.print(f"Skipped {path}, which is not a run's results file", soft_wrap=True)
         protocols = with_methods(group_runs(runs, self.mean_over_orders), self.methods)
+        protocols = [replace(protocol, metrics=metrics) for protocol in protocols]
+        if self.baseline is not None:
+            protocols = with_baseline(protocols, self.baseline)
         for protocol in protocols:
             console.print(formats.terminal(protocol))
         from avl_prompts.reports.writing import report_files, write_report
         from avl_prompts.storage.files import sole_writer
 
         out = (self.out or self.folders[0] / "report").expanduser()
-        files = report_files(protocols, self.width)
+        files = report_files(protocols, self.width, self.title, self.side_by_side)
         with sole_writer(out, "report.md"):
             removed = write_report(files, out, self.overwrite)
         console.print(f"Wrote {', '.join(files)} in {out}", soft_wrap=True)

@@ -52,6 +52,19 @@ METHODS = {m.name: m for m in sorted(_METHODS, key=lambda method: method.name !=
 """Ours, in the order of a report's rows, which begin with the one that we recommend."""
 
 
+TITLES = {
+    **{"best": "BestPrompt", "l2p": "L2P", "l2p-pgp": "L2P-PGP", "dualprompt": "DualPrompt"},
+    **{"dualprompt-pgp": "DualPrompt-PGP", "single": "Single prompt"},
+    **{"single-pgp": "Single prompt-PGP", "contrastive": "Contrastive prompt", "clip": "CLIP"},
+    **{"clip-pgp": "CLIP-PGP", "zero-shot": "Zero-shot CLIP", "coda": "CODA-Prompt"},
+    **{"simplecil": "SimpleCIL", "ranpac": "RanPAC", "inflora": "InfLoRA", "nsp2": "VPT-NSP²"},
+    **{"ease": "EASE", "slca": "SLCA", "sd-lora": "SD-LoRA", "naive": "Fine-tuning", "ewc": "EWC"},
+    **{"lwf": "LwF", "replay": "Replay", "derpp": "DER++", "bic": "BiC", "icarl": "iCaRL"},
+    **{"agem": "A-GEM", "joint": "Joint training"},
+}
+"""The names that papers give them, for tables and legends."""
+
+
 def method_names() -> list[str]:
     """Ours and those of installed packages, none of which is imported for this."""
     return list(dict.fromkeys([*METHODS, *sorted(entry_points(group=ENTRY_POINTS).names)]))

@@ -33,7 +33,7 @@ def split_benchmark(
         shots: Tasks after the first keep only this many training images of each class.
         task_labels: Give each task its own task label, which `scenario="task"` needs.
         class_order: "numpy" shuffles the classes with NumPy's generator, as is usual in the field,
-            with the seed 1993 unless one is given.
+            with the seed 1993 unless one is given. A list gives all the labels in their order.
         class_order_seed: The seed that shuffles the classes, which are otherwise in label order.
         transform: A function that is applied to every uint8 image. This library's strategies need
             none, and Avalanche's own need one such as `TimmTransform`.
@@ -48,7 +48,9 @@ def split_benchmark(
         if tasks == 1:
             raise ValueError("shots is for the tasks after the first, and there is only one task")
         train = train.shots(shots, set(order[sizes[0] :]))
-    return split_classes(train, data.test, order, sizes, task_labels, transform)
+    benchmark = split_classes(train, data.test, order, sizes, task_labels, transform)
+    benchmark.images, benchmark.shots = data, shots
+    return benchmark
 
 
 def domain_benchmark(
@@ -81,7 +83,7 @@ def domain_benchmark(
     if shots is not None:
         train[1:] = [images.shots(shots, set(images.targets)) for images in train[1:]]
     benchmark = dataset_benchmark(train, test, train_transform=transform, eval_transform=transform)
-    benchmark.domain_names = names
+    benchmark.domain_names, benchmark.images, benchmark.shots = names, data, shots
     return benchmark
 
 

@@ -1,7 +1,6 @@
 """`load_images`, and the datasets that it knows by name."""
 
 import hashlib
-import re
 import shutil
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -21,11 +20,12 @@ from torchvision.datasets.utils import check_md5, download_url, extract_archive
 
 from avl_prompts.checks import check_choice, check_counts, check_non_negative
 from avl_prompts.data.cache import PixelCache
-from avl_prompts.data.catalogue import CACHE_MB, DATASET_NAMES, check_source
+from avl_prompts.data.catalogue import CACHE_MB, DATASET_NAMES, Files, as_paths, check_source
 from avl_prompts.data.decoding import BIT_DEPTHS
 from avl_prompts.data.folder import Split, load_folder
 from avl_prompts.data.images import ImageData, Images, held_out_count
 from avl_prompts.data.layout import FileFinder, find_layout
+from avl_prompts.data.lists import read_list
 from avl_prompts.storage.files import sole_writer
 from avl_prompts.text import read_text
 
@@ -117,7 +117,8 @@ def load_images(
     train_per_class: int | None = None,
     test_per_class: int | None = None,
     download_dir: str | Path | None = None,
-    test_list: str | Path | None = None,
+    train_list: Files = None,
+    test_list: Files = None,
     max_side: int = 256,
     seed: int = 0,
     split: Split | None = None,
@@ -134,7 +135,10 @@ def load_images(
         train_per_class: Keep only this many training images of each class, starting from the first.
         test_per_class: The same for test images.
         download_dir: Where a named dataset is stored. The default is Avalanche's dataset folder.
-        test_list: A file that lists ImageNet-R's test images, to match another paper's split.
+        train_list: One or several files that list the training images with their labels, as lines
+            of `path label`, as CSV, or as YAML with the lists `data` and `targets`.
+        test_list: The same for the test images. Without it, the training list is split as a folder
+            is. For "imagenet-r" it may stand alone, and all other images are then for training.
         max_side: Larger images are shrunk to this side, in pixels.
         seed: The seed that splits a folder without test images of its own.
         split: How such a folder is split. "stable", the default, tests about a fifth of each class,
@@ -155,18 +159,22 @@ def load_images(
     """
     check_counts(train_per_class=train_per_class, test_per_class=test_per_class, max_side=max_side)
     check_non_negative(cache_mb=cache_mb)
-    check_source(source, test_list)
+    check_source(source, train_list, test_list)
     check_choice("split", split or "stable", get_args(Split))
     if bit_depth not in (None, *BIT_DEPTHS):
         raise ValueError(f"bit_depth must be one of {BIT_DEPTHS}, got {bit_depth!r}")
     if isinstance(domains, str):
         raise ValueError(f"domains must be True or a list of names, got {domains!r}")
-    if domains and source in DATASET_NAMES:
+    lists = as_paths(train_list), as_paths(test_list)
+    if domains and source in DATASET_NAMES and not train_list:
         raise ValueError(f"{source} has no domains. Pass a folder of DOMAIN/CLASS/ folders.")
     test_per_class = test_per_class if with_test else 0
-    if source not in DATASET_NAMES:
+    if source not in DATASET_NAMES or train_list:
+        root = (
+            _fetch(source, download_dir) if source in DATASET_NAMES else Path(source).expanduser()
+        )
         data = load_folder(
-            Path(source).expanduser(),
+            root / "images" if source == "cub200" else root,
             train_per_class,
             test_per_class,
             max_side=max_side,
@@ -175,11 +183,14 @@ def load_images(
             bit_depth=bit_depth,
             cache_mb=cache_mb,
             domains=domains,
+            lists=lists,
         )
+        if source in DATASET_NAMES:
+            data = replace(data, class_names=_readable_names(source, root, data.class_names))
         if verbose:
             print(data.summary, file=sys.stderr)
-        return data
-    data = _named_dataset(source, download_dir, test_list)
+        return replace(data, source=str(source))
+    data = replace(_named_dataset(source, download_dir, lists[1]), source=source)
     data = data.first_per_class(train_per_class, test_per_class)
     if source in ("digits", "cifar100"):  # Their pixels are in memory.
         return data
@@ -188,18 +199,19 @@ def load_images(
     return replace(data, train=replace(data.train, read=cache), test=replace(data.test, read=cache))
 
 
-def _named_dataset(
-    name: str, download_dir: str | Path | None, test_list: str | Path | None
-) -> ImageData:
+def _fetch(name: str, download_dir: str | Path | None) -> Path:
+    root = download_dir or default_dataset_location(_AVALANCHE_FOLDERS.get(name, name))
+    return ARCHIVES[name].fetch(Path(root).expanduser())
+
+
+def _named_dataset(name: str, download_dir: str | Path | None, test_lists: list[Path]) -> ImageData:
     if name == "digits":
         return _digits()
-    root = download_dir or default_dataset_location(_AVALANCHE_FOLDERS.get(name, name))
-    archive = ARCHIVES[name]
-    folder = archive.fetch(Path(root).expanduser())
+    archive, folder = ARCHIVES[name], _fetch(name, download_dir)
     if name == "cifar100":
         return cifar100(folder)
     if name == "imagenet-r":
-        data = imagenet_r(folder, None if test_list is None else Path(test_list).expanduser())
+        data = imagenet_r(folder, test_lists)
     else:
         data = cub200(folder) if name == "cub200" else tiny_imagenet(folder)
     if len(data.class_names) != archive.classes:
@@ -232,7 +244,7 @@ def cifar100(folder: Path) -> ImageData:
     return ImageData(train_images, test_images, train.classes)
 
 
-def imagenet_r(folder: Path, test_list: Path | None) -> ImageData:
+def imagenet_r(folder: Path, test_lists: Sequence[Path] = ()) -> ImageData:
     """Load ImageNet-R. Without a test list or folder, test on the names that hash lowest."""
     layout = find_layout(folder, FileFinder())
     wnids = package_files("timm.data").joinpath("_info/imagenet_r_synsets.txt").read_text("ascii")
@@ -242,8 +254,8 @@ def imagenet_r(folder: Path, test_list: Path | None) -> ImageData:
             "Those have WordNet ids as their names, such as n01443537."
         )
     files = {c: paths + (layout.test or {}).get(c, []) for c, paths in layout.train.items()}
-    if test_list is not None:
-        tested = _read_test_list(test_list, files)
+    if test_lists:
+        tested = _read_test_lists(test_lists, files)
     elif layout.test is not None:
         tested = {path for paths in layout.test.values() for path in paths}
     else:
@@ -252,11 +264,7 @@ def imagenet_r(folder: Path, test_list: Path | None) -> ImageData:
             for paths in files.values()
             for path in sorted(paths, key=_name_hash)[: held_out_count(len(paths))]
         }
-    info = ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
-    assert isinstance(info, dict)
-    readme = folder / "README.txt"  # The archive's own names. Many copies have lost the file.
-    names = info | dict(_read_pairs(readme) if readme.exists() else ())
-    return _split_files(files, tested, [_first_synonym(names.get(wnid, wnid)) for wnid in files])
+    return _split_files(files, tested, _readable_names("imagenet-r", folder, [*files]))
 
 
 def tiny_imagenet(folder: Path) -> ImageData:
@@ -268,9 +276,7 @@ def tiny_imagenet(folder: Path) -> ImageData:
             raise ValueError(f"{folder / 'train'} lacks the class {wnid} of the test image {name}")
         files[wnid].append(path := folder / "val" / "images" / name)
         tested.add(path)
-    words = dict(_read_pairs(folder / "words.txt"))
-    names = [_first_synonym(words.get(wnid, wnid)) for wnid in files]
-    return _split_files(files, tested, names)
+    return _split_files(files, tested, _readable_names("tiny-imagenet", folder, [*files]))
 
 
 def cub200(folder: Path) -> ImageData:
@@ -282,7 +288,7 @@ def cub200(folder: Path) -> ImageData:
     files: dict[str, list[Path]] = {}
     for path in sorted(paths.values(), key=lambda path: path.parts):
         files.setdefault(path.parent.name, []).append(path)
-    names = [_first_synonym(name.partition(".")[2]) for name in files]
+    names = _readable_names("cub200", folder, [*files])
     return _split_files(files, {paths[key] for key in paths if trains[key] != "1"}, names)
 
 
@@ -298,27 +304,36 @@ def _split_files(files: _Files, tested: Collection[Path], names: list[str]) -> I
     return ImageData(train, test, names)
 
 
-def _read_test_list(test_list: Path, files: _Files) -> set[Path]:
-    """Find the listed files. Each line has a path that ends in CLASS/FILE, and perhaps a label."""
+def _read_test_lists(lists: Sequence[Path], files: _Files) -> set[Path]:
+    """Find the listed files, whose paths end in CLASS/FILE. Their folders are their labels."""
     known = {f"{wnid}/{path.name}": path for wnid, paths in files.items() for path in paths}
     tested = set()
-    for number, line in enumerate(_read_lines(test_list), start=1):
-        if line:
-            path = re.sub(r"[\s,]+\d+$", "", line).replace("\\", "/")
-            if (name := "/".join(path.split("/")[-2:])) not in known:
-                raise ValueError(f"Line {number} of {test_list} names no image: {line!r}")
-            tested.add(known[name])
+    for entry in (entry for file in lists for entry in read_list(file)):
+        if (name := "/".join(entry.path.replace("\\", "/").split("/")[-2:])) not in known:
+            raise ValueError(f"ImageNet-R has no image {entry.path!r}, which {entry.place} names")
+        tested.add(known[name])
     return tested
+
+
+def _readable_names(dataset: str, folder: Path, classes: list[str]) -> list[str]:
+    """The names of a dataset's class folders in words."""
+    if dataset == "cub200":
+        return [_first_synonym(name.partition(".")[2] or name) for name in classes]
+    words = (
+        ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
+        if dataset == "imagenet-r"
+        else {}
+    )
+    assert isinstance(words, dict)
+    own = folder / ("README.txt" if words else "words.txt")  # Many copies have lost the first.
+    words = words | dict(_read_pairs(own) if own.exists() or not words else ())
+    return [_first_synonym(words.get(name, name)) for name in classes]
 
 
 def _read_pairs(path: Path) -> list[tuple[str, str]]:
     """Split each line of a file into its first word and the rest."""
-    rows = (line.split(maxsplit=1) for line in _read_lines(path))
+    rows = (line.strip().split(maxsplit=1) for line in read_text(path).splitlines())
     return [(row[0], row[1]) for row in rows if len(row) == 2]
-
-
-def _read_lines(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines()]
 
 
 def _first_synonym(synonyms: str) -> str:

@@ -13,6 +13,7 @@ from avl_prompts.data.cache import PixelCache
 from avl_prompts.data.decoding import ImageFacts
 from avl_prompts.data.images import ImageData, Images
 from avl_prompts.data.layout import FileFinder, Layout, find_domains, find_layout, normalise_name
+from avl_prompts.data.lists import listed_layouts, unused_lists
 
 Split = Literal["stable", "exact"]
 _DECODERS = 8  # How many images are in memory at once while they are checked.
@@ -31,6 +32,7 @@ def load_folder(
     bit_depth: int | None,
     cache_mb: float,
     domains: bool | Sequence[str] = False,
+    lists: tuple[Sequence[Path], Sequence[Path]] = ((), ()),
 ) -> ImageData:
     """Index `root`, and check that every image in use can be read.
 
@@ -38,17 +40,24 @@ def load_folder(
     """
     finder = FileFinder()
     chosen = [] if isinstance(domains, bool) else [normalise_name(name) for name in domains]
-    layouts = find_domains(root, finder, chosen) if domains else {"": find_layout(root, finder)}
-    names = sorted({name for layout in layouts.values() for name in layout.train})
+    if lists[0]:
+        layouts, names = listed_layouts(root, finder, *lists, by_domain=bool(domains))
+        if unknown := [name for name in chosen if name not in layouts]:
+            raise ValueError(f"No list is of the domain {unknown[0]!r}. They have {[*layouts]}.")
+        layouts = {name: layouts[name] for name in layouts if name in (chosen or layouts)}
+    else:
+        layouts = _found_layouts(root, finder, chosen if domains else None)
+        names = sorted({name for layout in layouts.values() for name in layout.train})
     splits = [_split_layout(layout, names, seed, split) for layout in layouts.values()]
     train, test, whole = (
         _join_domains(list(layouts), parts) for parts in zip(*splits, strict=True)
     )
     pool = whole if any(layout.test is None for layout in layouts.values()) else None
     test = replace(test, split_by_default=pool is not None and split is None)
-    skipped = finder.skipped.union(*(_stray_files(root, layout) for layout in layouts.values()))
+    strays = (_stray_files(root, layout) for layout in layouts.values() if not lists[0])
+    skipped = finder.skipped.union(*strays) - {*lists[0], *lists[1]}
     train, test = train.first_per_class(train_per_class), test.first_per_class(test_per_class)
-    paths = [*train.items, *test.items]
+    paths = list(dict.fromkeys([*train.items, *test.items]))
     cache = PixelCache(paths, max_side, cache_mb)
     facts = _inspect(paths, cache)
     side = min(max(found.shorter_side for found in facts.values()), max_side)
@@ -66,6 +75,20 @@ def load_folder(
     if depth is not None:
         summary.append(f"16-bit images are read as holding {depth}-bit values.")
     return ImageData(train, test, names, "\n".join(summary), pool, domain_names)
+
+
+def _found_layouts(root: Path, finder: FileFinder, domains: list[str] | None) -> dict[str, Layout]:
+    try:
+        found = (
+            {"": find_layout(root, finder)}
+            if domains is None
+            else find_domains(root, finder, domains)
+        )
+    except ValueError as error:
+        raise ValueError(f"{error}\n{unused_lists(root, finder)}".strip()) from None
+    if note := unused_lists(root, finder):
+        next(iter(found.values())).notes.insert(0, note)
+    return found
 
 
 def _split_layout(

@@ -145,6 +145,10 @@ class ImageData:
     """All the images before a seed split them into the two sets, or None if they came split."""
     domain_names: Sequence[str] = ()
     """The names of the domains, if the folder was read by domain."""
+    source: str = ""
+    """The dataset's name or folder, as it was given."""
+    is_validation: bool = False
+    """Whether the test images are held-out training images."""
 
     def __post_init__(self) -> None:
         for split in ("train", "test"):
@@ -195,7 +199,7 @@ class ImageData:
                     f"{train.describe_class(label, domain)} needs a second training image, to have "
                     "one for validation"
                 )
-        return replace(self, train=train, test=test)
+        return replace(self, train=train, test=test, is_validation=True)
 
     def after(self, known: Sequence[str]) -> "ImageData":
         """A copy that is relabelled for a model which already knows some classes.

@@ -60,3 +60,7 @@ def all_known(values: Iterable[float | None]) -> list[float]:
     values = list(values)
     known = [value for value in values if value is not None]
     return known if len(known) == len(values) else []
+
+
+def percent(fraction: float | None) -> float | None:
+    return None if fraction is None else 100 * fraction

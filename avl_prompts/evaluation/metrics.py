@@ -1,5 +1,6 @@
 """The library's Avalanche metrics: accuracy and forgetting, and per-epoch training figures."""
 
+import time
 from typing import Any
 
 import torch
@@ -38,14 +39,20 @@ class PaperMetrics(PluginMetric):
 
     Attributes:
         matrices (dict): The accuracy matrix of each evaluation stream, by the stream's name.
+        benchmarks (dict): The benchmark that each of those streams came from.
+        on_stream (bool): Whether the latest training was on an online stream.
+        seconds (dict): The time spent in "train" and in "eval" since this metric was built.
     """
 
     def __init__(self) -> None:
         super().__init__()
+        self.seconds = {"train": 0.0, "eval": 0.0}
+        self.is_resumed = self.on_stream = False
         self.reset()
 
     def reset(self) -> None:
         self.matrices: dict[str, AccuracyMatrix] = {}
+        self.benchmarks: dict[str, Any] = {}
         self._tasks: list[int] = []
         self._classes: dict[int, list[int]] = {}  # Each task's, if the benchmark lists them.
         self._stream_length: int | None = None
@@ -82,12 +89,20 @@ class PaperMetrics(PluginMetric):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
+        self.is_resumed = True
         self._tasks, self._classes, self._counts = state["tasks"], state["classes"], state["counts"]
         self._stream_length, self._task_free = state["stream_length"], state["task_free"]
         self.matrices = {s: AccuracyMatrix(self._tasks, rows) for s, rows in state["rows"].items()}
 
+    def before_training(self, strategy: StrategyView) -> None:
+        self._began = time.perf_counter() - self.seconds["eval"]
+
+    def after_training(self, strategy: StrategyView) -> None:
+        """Evaluations in between do not count."""
+        self.seconds["train"] += time.perf_counter() - self.seconds["eval"] - self._began
+
     def before_training_exp(self, strategy: StrategyView) -> None:
-        task = origin_task(strategy.experience)
+        task, self.on_stream = origin_task(strategy.experience), is_online(strategy.experience)
         if strategy.clock.train_exp_counter == 0 or (
             task is not None and self._is_from_other_benchmark(task)
         ):
@@ -108,7 +123,7 @@ class PaperMetrics(PluginMetric):
         self._counts, self._evaluated = {}, set()
 
     def before_eval(self, strategy: StrategyView) -> None:
-        self._evaluated = set()
+        self._evaluated, self._eval_began = set(), time.perf_counter()
 
     def before_eval_exp(self, strategy: StrategyView) -> None:
         self._correct, self._count, self._seen = 0, 0, None
@@ -136,6 +151,7 @@ class PaperMetrics(PluginMetric):
         if not (matches or self._task_free):
             return
         counts = self._counts.setdefault(stream, {})
+        self.benchmarks[stream] = getattr(experience.origin_stream, "benchmark", None)
         counts[experience.current_experience] = correct, count
         if self._task_free:
             if len(counts) == length:
@@ -149,6 +165,7 @@ class PaperMetrics(PluginMetric):
 
     def after_eval(self, strategy: StrategyView) -> list[MetricValue]:
         step = strategy.clock.train_iterations
+        self.seconds["eval"] += time.perf_counter() - self._eval_began
         return [MetricValue(self, name, value, step) for name, value in self.result().items()]
 
     def _figures(self, stream: str) -> dict[str, float | None]:

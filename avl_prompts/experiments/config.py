@@ -16,7 +16,7 @@ from avl_prompts.config.options import Options, Spec, as_typed, nearest, option
 from avl_prompts.config.registry import METHODS
 from avl_prompts.config.training import PromptOptions
 from avl_prompts.config.values import checked
-from avl_prompts.data.catalogue import CACHE_MB, ClassOrder, order_seed
+from avl_prompts.data.catalogue import CACHE_MB, order_seed
 from avl_prompts.experiments.presets import Preset, preset_flags
 from avl_prompts.experiments.scenarios import SCENARIOS, ClassIncremental
 
@@ -58,8 +58,8 @@ class RunOptions(Options):
     """Training images per class after the first task."""
     domains: tuple[str, ...] | None = _protocol(None)
     """The domains to learn, in order. Unset: all."""
-    class_order: ClassOrder | None = _protocol(None)
-    """Shuffle the classes as iCaRL does (seed 1993)."""
+    class_order: Literal["numpy"] | tuple[int, ...] | None = _protocol(None)
+    """numpy shuffles the classes as iCaRL does (seed 1993). A list gives all labels in order."""
     class_order_seed: int | None = _protocol(None)
     """Shuffle the classes or domains with this seed."""
     first_classes: int | None = _protocol(None, check=check_counts)
@@ -77,8 +77,12 @@ class RunOptions(Options):
     """The seed of that split. Unset: 0."""
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
     """The bits that a folder's 16-bit files really use."""
-    test_list: Path | None = _protocol(None, kind="incidental")
-    """A file that lists imagenet-r's test images."""
+    train_list: tuple[Path, ...] | Path | None = _protocol(None, kind="incidental")
+    """Files that list the training images with their labels: lines of PATH LABEL, CSV or YAML."""
+    test_list: tuple[Path, ...] | Path | None = _protocol(None, kind="incidental")
+    """The same for the test images."""
+    label: str | None = _incidental(None)
+    """The row's name in tables and legends."""
     backbone: str | None = None
     """The name of a timm ViT, or for CLIP open_clip's ARCHITECTURE/WEIGHTS. For local weights, use
     NAME@FILE or local-dir:PATH."""
@@ -157,6 +161,12 @@ class RunConfig:
     """The record of the stored run that it repeats."""
     label: str = field(default="", compare=False)
     """Its name among the runs of a comparison."""
+    parts: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """A Python program's own "plugins", "metrics" and "loggers", or functions that build them."""
+
+    def own(self, kind: str) -> list[Any]:
+        parts = self.parts.get(kind) or ()
+        return list(parts(self.run.out) if callable(parts) else parts)
 
     @property
     def scenario(self) -> ClassIncremental:

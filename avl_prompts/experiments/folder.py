@@ -58,6 +58,13 @@ class RunFiles:
         self.path.mkdir(exist_ok=True)
         write_json(self.description, settings)
 
+    def rename_row(self, label: str | None) -> None:
+        """Change a finished run's label, and nothing else in its record."""
+        content = json.loads(self.results.read_bytes())
+        if label not in (None, content["settings"].get("label")):
+            content["settings"]["label"] = label
+            write_json(self.results, content)
+
     def clear(self) -> None:
         for path in reversed(self.files()):
             path.unlink()

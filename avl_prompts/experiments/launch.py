@@ -1,7 +1,9 @@
 """Load a run's data, build its strategy and plan its stream. Nothing is written."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,14 @@ from avl_prompts.backbones.clip import load_clip
 from avl_prompts.backbones.frozen import source_fingerprint
 from avl_prompts.backbones.hardware import precision_of
 from avl_prompts.backbones.loading import check_patches, load_vit
-from avl_prompts.config.method import PLUGINS, imported
+from avl_prompts.config.method import PLUGINS, Method, imported
 from avl_prompts.data.datasets import load_images
 from avl_prompts.data.images import ImageData
 from avl_prompts.evaluation.anytime import AnytimeAccuracy
 from avl_prompts.evaluation.evaluator import make_evaluator
 from avl_prompts.experiments.config import GENERAL, RunConfig
 from avl_prompts.experiments.scenarios import Phase
+from avl_prompts.plugins.base import StatefulPlugin
 from avl_prompts.storage.upgrades import SETTINGS_VERSION
 from avl_prompts.training.base import Strategy
 from avl_prompts.training.online import check_online
@@ -60,7 +63,9 @@ def prepare(config: RunConfig) -> Prepared:
     if not (scenario.has_boundaries or strategy.options.TAKES_WHOLE_STREAM):
         check_online(strategy, eval_streams=[])
     phases = scenario.plan(config, data, benchmark, strategy)
-    record = _settings(config, strategy) | _inputs(config, data) | {"backbone_fingerprint": weights}
+    record = (
+        settings_of(config, strategy) | _inputs(config, data) | {"backbone_fingerprint": weights}
+    )
     return Prepared(config, data, benchmark, phases, strategy, record)
 
 
@@ -85,6 +90,7 @@ def _load_data(config: RunConfig, max_side: int) -> ImageData:
         train_per_class=train and test and train + test if run.validation else train,
         test_per_class=test,
         download_dir=run.download_dir,
+        train_list=run.train_list,
         test_list=run.test_list,
         max_side=max_side,
         seed=run.split_seed or 0,
@@ -106,10 +112,16 @@ def _load_data(config: RunConfig, max_side: int) -> ImageData:
 def _build_strategy(
     config: RunConfig, backbone: nn.Module, names: list[str], test_stream: Any
 ) -> Strategy:
-    options, keywords, metrics = config.method.options, dict(config.options), []
+    options, keywords, metrics = config.method.options, dict(config.options), config.own("metrics")
     keywords |= {"class_names": names} if options.TAKES_CLASS_NAMES else {"num_classes": len(names)}
-    if config.plugins:
-        keywords["plugins"] = [imported(PLUGINS[k][1])(**own) for k, own in config.plugins.items()]
+    theirs, kinds = config.own("plugins"), {k: imported(PLUGINS[k][1]) for k in config.plugins}
+    ours = [
+        kind(**config.plugins[k])
+        for k, kind in kinds.items()
+        if not any(isinstance(p, kind) for p in theirs)
+    ]
+    if ours or theirs:
+        keywords["plugins"] = [*theirs, *ours]
     if config.scenario.has_a_auc and not options.TAKES_WHOLE_STREAM:
         metrics.append(AnytimeAccuracy())
     if config.run.analyses:
@@ -120,7 +132,7 @@ def _build_strategy(
     return imported(config.method.strategy)(backbone=backbone, evaluator=evaluator, **keywords)
 
 
-def _settings(config: RunConfig, strategy: Strategy) -> dict[str, Any]:
+def settings_of(config: RunConfig, strategy: Strategy) -> dict[str, Any]:
     """The configuration by flag, with the values that the strategy and its plugins have chosen."""
     method, backbone, flags = config.method, strategy.network.backbone, strategy.options.by_flag()
     for name, (_, kind) in PLUGINS.items():
@@ -147,6 +159,11 @@ def _settings(config: RunConfig, strategy: Strategy) -> dict[str, Any]:
         "optimizer": type(strategy.optimizer).__name__,
         "max_grad_norm": strategy.max_grad_norm,
     }
+    # Those that a method's own constructor passes are part of its code.
+    if (method.is_ours or config.parts.get("plugins")) and (
+        additions := described_additions(strategy.given_plugins, method)
+    ):
+        record["additions"] = additions
     if config.former_defaults:
         record["former_defaults"] = config.former_defaults
     if not method.is_ours:  # A report must know these without importing the method.
@@ -158,6 +175,25 @@ def _settings(config: RunConfig, strategy: Strategy) -> dict[str, Any]:
         own["given"] = sorted(config.flags)  # Its constructor may fix the others.
         record |= {"defined_in": method.defined_in, "own_method": own}
     return record
+
+
+def described_additions(plugins: Sequence[Any], method: Method | None) -> str:
+    """Name the plugins that no flag describes, with their constructors' plain arguments."""
+    flagged = tuple(
+        imported(PLUGINS[name][1])
+        for name in PLUGINS
+        if method and f"{name}.enabled" in method.specs()
+    )
+    names = []
+    for plugin in (own for own in plugins if type(own) not in flagged):
+        if isinstance(plugin, StatefulPlugin):
+            values = plugin.options.values()
+        else:
+            own = vars(getattr(plugin, "lwf", plugin))  # LwF's plugin hands its arguments on.
+            values = {k: own.get(k) for k in signature(type(plugin)).parameters}
+        plain = [f"{k}={v}" for k, v in values.items() if isinstance(v, str | int | float)]
+        names.append(f"{type(plugin).__name__}({', '.join(plain)})")
+    return " + ".join(names)
 
 
 def _inputs(config: RunConfig, data: ImageData) -> dict[str, Any]:

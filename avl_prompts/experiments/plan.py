@@ -43,14 +43,14 @@ def plan_run(methods: Iterable[Named], flags: Mapping[str, Any]) -> RunConfig:
     for flag in merged.keys() & WHERE_TO_RUN:
         raise ValueError(f"--{flag} is for avl-prompts compare, which also takes a single method")
     config = configure(entry.method, {"seed": seeds[0]} | merged, **entry.inherited)
-    check_source(config.run.data, config.run.test_list)
+    check_source(config.run.data, config.run.train_list, config.run.test_list)
     return config
 
 
 def plan_comparison(methods: Iterable[Named], flags: Mapping[str, Any]) -> Plan:
     plan = Plan(_request("compare", methods, flags))
-    for candidate in plan.candidates:  # Its seeds and class orders share its data.
-        check_source(candidate.config.run.data, candidate.config.run.test_list)
+    for run in (candidate.config.run for candidate in plan.candidates):  # Its seeds share these.
+        check_source(run.data, run.train_list, run.test_list)
     return plan
 
 

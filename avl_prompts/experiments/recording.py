@@ -1,26 +1,20 @@
 """Train and evaluate a prepared run, recording its results and saving checkpoints on the way."""
 
-import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from avl_prompts import distributed
 from avl_prompts.evaluation.drift import collect_features, feature_drift
+from avl_prompts.evaluation.matrix import percent
 from avl_prompts.evaluation.metrics import PaperMetrics
+from avl_prompts.experiments.costs import hardware_of, model_costs, watching_memory
 from avl_prompts.experiments.display import Board, ProgressLogger
 from avl_prompts.experiments.launch import Prepared
 from avl_prompts.experiments.results import Results
 from avl_prompts.experiments.scenarios import Phase
-from avl_prompts.models.probing import evaluating
 from avl_prompts.passes import ImageSet
-from avl_prompts.view import StrategyView
-
-_TIMED_IMAGES = 256
 
 
 @dataclass
@@ -35,6 +29,7 @@ class Record:
     a_auc: float | None = None
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
+    peak_bytes: int | None = None
     first_features: Tensor | None = None
     hardware: list[str] = field(default_factory=list)
     """The machine of each attempt, since a scheduler may resume a run elsewhere."""
@@ -48,14 +43,16 @@ def train_through(
     save: Callable[[], None],
 ) -> None:
     phases, workers = run.phases, run.config.run.workers
-    record.hardware.append(_hardware(run.strategy.device))
+    record.hardware.append(hardware_of(run.strategy.device))
     for index in range(len(record.matrix), len(phases)):
         phase = phases[index]
         name = f"{run.config.scenario.phase_name} {phase.tasks}/{run.config.run.tasks}"
         bar.begin(name.capitalize(), phase.steps, record.pieces / len(phase.pieces))
         for piece in phase.pieces[record.pieces :]:
             start = time.perf_counter()
-            run.strategy.train(piece, num_workers=workers)
+            with watching_memory(run.strategy.device) as samples:
+                run.strategy.train(piece, num_workers=workers)
+            record.peak_bytes = max(record.peak_bytes or 0, *samples)
             record.train_seconds += time.perf_counter() - start
             record.pieces += 1
             save()
@@ -85,12 +82,11 @@ def results_of(run: Prepared, record: Record) -> Results:
         a_auc=record.a_auc,
         classes=run.data.class_names,
         task_classes=[sorted(e.classes_in_this_experience) for e in run.test_stream],
-        trainable_parameters=strategy.network.learned_parameters()
-        if strategy.options.TAKES_STEPS
-        else 0,
         train_seconds=record.train_seconds,
         eval_seconds=record.eval_seconds,
-        inference_ms_per_image=_inference_ms(strategy, run.test_stream[0]),
+        **model_costs(strategy, run.test_stream[0]),
+        peak_training_bytes=record.peak_bytes,
+        train_images=run.config.scenario.count_images(run.data, run.benchmark),
         hardware=" and ".join(dict.fromkeys(record.hardware)),
         settings=run.settings,
         domains=getattr(run.benchmark, "domain_names", None),
@@ -111,35 +107,8 @@ def _evaluate(run: Prepared, phase: Phase, record: Record) -> None:
     # Without tasks, joint training too is scored by image.
     figure = "Average_Accuracy" if run.config.scenario.has_tasks else "Final_Accuracy"
     average = metrics[f"{figure}/eval_phase/test_stream"]
-    record.matrix.append([_percent(accuracies.get(i)) for i in range(len(run.test_stream))])
+    record.matrix.append([percent(accuracies.get(i)) for i in range(len(run.test_stream))])
     record.accuracies.append(100 * average)
     if not run.config.run.final_only:
-        record.a_auc = _percent(metrics.get("A_AUC/eval_phase/test_stream"))
-    record.forgetting.append(_percent(metrics.get("Average_Forgetting/eval_phase/test_stream")))
-
-
-def _inference_ms(strategy: StrategyView, experience: Any) -> float:
-    """The model alone, on images that are on the device, and with no query reused."""
-    images = ImageSet.of_test(strategy, experience)[:_TIMED_IMAGES]
-    batches = [x for x, _, _ in images.batches()]
-    with evaluating(strategy.model):
-        # On CUDA the first pass of each shape chooses its kernels.
-        for x in batches if strategy.device.type == "cuda" else [batches[0][:1]]:
-            strategy.model(x).cpu()
-        start = time.perf_counter()
-        for x in batches:
-            strategy.model(x).cpu()
-    return 1000 * (time.perf_counter() - start) / len(images)
-
-
-def _hardware(device: torch.device) -> str:
-    name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
-    if device.type == "mps":
-        name = "Apple GPU"
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    return name if (ranks := distributed.world_size()) == 1 else f"{ranks} processes, each {name}"
-
-
-def _percent(fraction: float | None) -> float | None:
-    return None if fraction is None else 100 * fraction
+        record.a_auc = percent(metrics.get("A_AUC/eval_phase/test_stream"))
+    record.forgetting.append(percent(metrics.get("Average_Forgetting/eval_phase/test_stream")))

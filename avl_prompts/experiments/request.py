@@ -18,6 +18,8 @@ from avl_prompts.text import read_text, split_words
 GRID = "grid."
 """Before a flag, it makes the flag's value a list of values to try."""
 _GROUPS = (*PLUGINS, "prompts", "clip", "baseline", "grid")
+_ONE_OR_SEVERAL = ("train_list", "test_list", "class_order")
+_NOT_IN_NAMES = (f"--{GRID}", "--label")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +143,7 @@ def read_entry(given: Named) -> Entry:
         raise ValueError(f"{strays[0]!r} follows {method.name}, but is the value of no option")
     if not isinstance(named, str):
         named = method.name if method.is_ours else f"{method.file or 'FILE.py'}:{method.name}"
-    return Entry(method, named, flags | own, _without_grids(words) + _words_of(own))
+    return Entry(method, named, flags | own, _naming_words(words) + _words_of(own))
 
 
 def option_of(flag: str) -> str:
@@ -162,7 +164,7 @@ def _is_value(word: str, flag: str, earlier: Sequence[str]) -> bool:
     """A method's name ends the values of a dotted flag, whose number is not known yet."""
     if word.startswith("--"):
         return False
-    if flag in UNGROUPED:
+    if flag in UNGROUPED and flag not in _ONE_OR_SEVERAL:
         return not earlier or takes_list(UNGROUPED[flag].type)
     return not earlier or not names_a_method(_split_entry(word)[0])
 
@@ -173,11 +175,11 @@ def _split_entry(entry: str) -> tuple[str, list[str]]:
     return method.strip(), split_words(f"--{own[0]}") if own else []
 
 
-def _without_grids(words: Sequence[str]) -> list[str]:
-    kept, in_grid = [], False
+def _naming_words(words: Sequence[str]) -> list[str]:
+    kept, left_out = [], False
     for word in words:
-        in_grid = word.startswith(f"--{GRID}") if word.startswith("--") else in_grid
-        if not in_grid:
+        left_out = word.startswith(_NOT_IN_NAMES) if word.startswith("--") else left_out
+        if not left_out:
             kept.append(word)
     return kept
 
@@ -185,7 +187,7 @@ def _without_grids(words: Sequence[str]) -> list[str]:
 def _words_of(flags: Mapping[str, Any]) -> list[str]:
     words = []
     for flag, value in flags.items():
-        if not flag.startswith(GRID):
+        if not as_typed(flag).startswith(_NOT_IN_NAMES):
             words += [
                 as_typed(flag),
                 *map(str, value if isinstance(value, list | tuple) else [value]),

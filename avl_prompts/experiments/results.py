@@ -24,7 +24,7 @@ INCIDENTAL: tuple[str, ...] = (
     *(flag for flag, spec in GENERAL.items() if spec.kind == "incidental"),
     *(flag for flag, spec in RunOptions.specs().items() if spec.kind == "indirect"),
     *("defaults_version", "former_defaults", "source_fingerprint", "resumed_in"),
-    *("unrecorded", "own_method", "repeats_orders", "width"),
+    *("unrecorded", "own_method", "repeats_orders", "width", "from_script"),
 )
 _LIBRARIES = ("avalanche-lib", "torch", "torchvision", "timm", "open_clip_torch")
 
@@ -44,8 +44,8 @@ class Results:
     accuracy_matrix: list[list[float | None]]
     classes: list[str]
     task_classes: list[list[int]]
-    train_seconds: float
-    eval_seconds: float
+    train_seconds: float | None
+    eval_seconds: float | None
     hardware: str
     settings: dict[str, Any]
     accuracy_curve: list[float] | None = None
@@ -58,6 +58,10 @@ class Results:
     task_test_images: list[int] | None = None
     domains: list[str] | None = None
     a_auc: float | None = None
+    train_images: int | None = None
+    inference_flops: int | None = None
+    peak_training_bytes: int | None = None
+    state_bytes: int | None = None
     versions: dict[str, str] = field(default_factory=_versions)
     format_version: int = FORMAT_VERSION
 

@@ -62,6 +62,7 @@ def run(
             )
         if on_main(files.results.exists):
             console.print(f"{folder.main.path} has already finished with these settings")
+            on_main(lambda: files.rename_row(config.run.label))
             finished = on_main(lambda: Results.read(files.results))
             return finished.with_test_images(prepared.test_images)  # An older run lacks them.
         record = _resume(prepared, files, console) if is_earlier else Record()
@@ -202,7 +203,7 @@ def _train(
         board = None if distributed.rank() else Board(files.tensorboard)
         if board is not None:
             stack.enter_context(closing(board.writer))
-            strategy.evaluator.loggers = [board, bar]
+            strategy.evaluator.loggers = [board, bar, *config.own("loggers")]
             if not (record.pieces or record.matrix):
                 board.describe(prepared.settings)
 

@@ -136,7 +136,7 @@ class DomainIncremental(ClassIncremental):
 
     def check(self, config: "RunConfig") -> None:
         super().check(config)
-        if config.run.data in DATASET_NAMES:
+        if config.run.data in DATASET_NAMES and not config.run.train_list:
             raise ValueError(
                 f"--scenario domain needs a folder of DOMAIN/CLASS/ or DOMAIN/SPLIT/CLASS/, and "
                 f"{config.run.data} has no domains"

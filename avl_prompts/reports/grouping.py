@@ -9,7 +9,7 @@ from typing import Any
 
 from avl_prompts.config.method import PLUGINS
 from avl_prompts.config.options import wide_defaults
-from avl_prompts.config.registry import METHODS
+from avl_prompts.config.registry import METHODS, TITLES
 from avl_prompts.config.values import flatten
 from avl_prompts.experiments.config import flags_that_shape
 from avl_prompts.experiments.results import (
@@ -59,6 +59,7 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
     protocols: dict[tuple[str, str], dict[Path, Results]] = defaultdict(dict)
     streams: dict[str, dict[Path, Results]] = defaultdict(dict)
     runs = {path: _completed(run, runs.values()) for path, run in with_later_figures(runs).items()}
+    runs = {path: _beside_twin(run, runs.values()) for path, run in runs.items()}
     for path, run in runs.items():
         stream = [run.settings.get(name) or None for name in _PROTOCOL]
         if mean_over_orders or run.settings.get("repeats_orders"):
@@ -103,6 +104,21 @@ def _completed(run: Results, runs: Iterable[Results]) -> Results:
     return replace(run, settings=settings)
 
 
+def _beside_twin(run: Results, runs: Iterable[Results]) -> Results:
+    """A script has no flags. It takes those of the first run on the same images and tasks."""
+
+    def stream(own: Results) -> list[Any]:
+        settings = map(own.settings.get, ("data_fingerprint", "scenario", "shots"))
+        return [*settings, own.task_classes, own.domains]
+
+    if not run.settings.get("from_script"):
+        return run
+    twins = (other.settings for other in runs if stream(other) == stream(run))
+    twin = min(twins, key=lambda settings: bool(settings.get("from_script")))
+    flags = (*flags_that_shape("protocol"), "repeats_orders", "source_fingerprint", "bit_depth")
+    return replace(run, settings=run.settings | {flag: twin.get(flag) for flag in flags})
+
+
 def _backbone(run: Results, runs: Iterable[Results]) -> str:
     """One name for the same weights under several paths, and several for different weights."""
     own, others = backbone_of(run.settings), [other.settings for other in runs]
@@ -124,7 +140,9 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
     _check_same_images(runs)
     groups: dict[str, dict[tuple[int, str], Path]] = defaultdict(dict)
     for path, run in runs.items():
-        seeds = groups[json.dumps(_own(run), sort_keys=True)]
+        # A script may differ in ways that only its label shows.
+        label = run.settings.get("from_script") and run.settings["label"]
+        seeds = groups[json.dumps([_own(run), label or None], sort_keys=True)]
         seed = run.settings["seed"], order_of(run)
         first = runs[seeds.setdefault(seed, path)]
         # Two seeds may give a few domains the same order, which then counts once.
@@ -139,10 +157,13 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
     members.sort(key=lambda group: order.get(group[0].settings["method"], len(order)))
     owns = [_own(group[0]) for group in members]
     usual = {name: _most_common([own[name] for own in owns if name in own]) for name in _NOTABLE}
-    variants = [
-        Variant(label_of(group[0].settings, own, owns, usual), group)
-        for own, group in zip(owns, members, strict=True)
-    ]
+    given = [next(filter(None, (r.settings.get("label") for r in runs)), None) for runs in members]
+    variants = []
+    for own, group, name in zip(owns, members, given, strict=True):
+        label, method = label_of(group[0].settings, own, owns, usual), own["method"]
+        title = method if group[0].settings.get("own_method") else TITLES.get(method, method)
+        details = label.removeprefix(method) if name is None or given.count(name) > 1 else ""
+        variants.append(Variant(label, group, (name or title) + details))
     orders = Protocol("", variants).orders
     return Protocol(_caption(members[0][0], usual, len(orders)), variants)
 
@@ -176,7 +197,7 @@ def _caption(run: Results, usual: dict[str, Any], orders: int) -> str:
     ]
     if orders > 1:
         parts.insert(4, f"mean over {orders} {scenario.shuffles} orders")
-    elif run.domains:
+    elif run.domains or isinstance(settings.get("class_order"), list | tuple):
         parts.insert(4, order_of(run))
     else:
         parts[4:4] = [f"{k}={settings[k]}" for k in _ORDER if settings.get(k) is not None]
@@ -210,7 +231,7 @@ def label_of(settings: Mapping[str, Any], own: Flat, everyone: Sequence[Flat], u
             namesakes = [other for other in namesakes if f"{group}.enabled" in other]
         others = [usual.get(flag, value), *(other.get(flag) for other in namesakes)]
         always = group in switched or (specs[flag].notable if flag in specs else group and not ours)
-        if flag == "release" or (always and value != defaults.get(flag, value)):
+        if flag in ("release", "additions") or (always and value != defaults.get(flag, value)):
             shown[flag] = "off" if value is None and ours else value
         elif value is not None and any(other != value for other in others):
             shown[flag] = value

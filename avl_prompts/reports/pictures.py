@@ -70,7 +70,7 @@ Entry = tuple[Variant, dict[str, Any]]
 
 def paper_style(protocol: Protocol) -> AbstractContextManager[None]:
     """The settings for drawing and saving a protocol's pictures. They override a matplotlibrc."""
-    names = "".join([protocol.title, *protocol.domains, *(v.label for v in protocol.variants)])
+    names = "".join([protocol.title, *protocol.domains, *(v.name for v in protocol.variants)])
     fonts = dict.fromkeys([_FONT, *filter(None, map(_font_with, printable(names)))])
     style: Any = {**matplotlib.rcParamsDefault, **_STYLE, "font.family": list(fonts)}
     del style["backend"]
@@ -89,7 +89,7 @@ def picture_file(figure: Figure, kind: str, creator: str) -> bytes:
     return content.getvalue()
 
 
-def curves(protocol: Protocol, width: float | None = None) -> Figure:
+def curves(protocol: Protocol, width: float | None = None, titled: bool = True) -> Figure:
     """Draw accuracy and forgetting along the stream, or at its end if no run has them earlier."""
     bounds = [variant for variant in protocol.variants if variant.is_upper_bound]
     others = [variant for variant in protocol.variants if not variant.is_upper_bound]
@@ -102,15 +102,20 @@ def curves(protocol: Protocol, width: float | None = None) -> Figure:
     width = width or (_COLUMN if len(groups) == 1 else _PAGE)
     measures = _measures(protocol, others)
     across = len(measures) if width >= _SIDE_BY_SIDE else 1
-    figure, grid = _figure(protocol, width, len(groups) * (len(measures) // across + 1), across)
+    figure, grid = _figure(
+        protocol.title * titled, width, len(groups) * (len(measures) // across + 1), across
+    )
     heights: list[float] = []
+    scales: dict[bool, Axes] = {}  # All accuracies share one scale, and all forgetting another.
     for group in groups:
         _legend(figure, grid[len(heights), :], references if are_dots else group + references)
         heights.append(1e-4)  # The layout makes room for the legend around this flat row.
         for number, (key, title) in enumerate(measures.items()):
             if number % across == 0:
                 heights.append(1.5)
-            axes = figure.add_subplot(grid[len(heights) - 1, number % across])
+            shared = {"sharex" if are_dots else "sharey": scales.get(key == "forgetting")}
+            axes = figure.add_subplot(grid[len(heights) - 1, number % across], **shared)
+            scales.setdefault(key == "forgetting", axes)
             if are_dots:
                 heights[-1] = _draw_dots(axes, others, key, title, 0.42 * width)
                 axes.tick_params(labelleft=number % across == 0)
@@ -145,7 +150,7 @@ def _draw_lines(axes: Axes, protocol: Protocol, group: list[Entry], key: str, ti
 
 def _draw_dots(axes: Axes, rows: list[Variant], key: str, title: str, room: float) -> float:
     """Draw a dot beside each row's name, and return the height that the names need."""
-    names = [_wrapped(variant.label, room) for variant in rows]
+    names = [_wrapped(variant.name, room) for variant in rows]
     edges = np.cumsum([0, *(0.175 + 0.125 * name.count("\n") for name in names)])
     middles = (edges[:-1] + edges[1:]) / 2
     series = [_series(variant, key) for variant in rows]
@@ -161,7 +166,7 @@ def _legend(figure: Figure, place: SubplotSpec, entries: list[Entry]) -> None:
     if not entries:
         return
     room, key = figure.get_figwidth() - 0.6, 0.45  # The key is the line beside a name.
-    names = [_wrapped(variant.label, min(room, 3) - key) for variant, _ in entries]
+    names = [_wrapped(variant.name, min(room, 3) - key) for variant, _ in entries]
     rows = math.ceil(len(names) / max(room // (max(map(_text_width, names)) + key), 1))
     lines = [Line2D([], [], **style) for _, style in entries]
     axes = figure.add_subplot(place)
@@ -224,7 +229,7 @@ def _bound_style(number: int) -> dict[str, Any]:
     return {"color": "black", "linestyle": (0, dashes), "linewidth": 0.9}
 
 
-def matrices(protocol: Protocol, width: float | None = None) -> Figure:
+def matrices(protocol: Protocol, width: float | None = None, titled: bool = True) -> Figure:
     """Draw each row's accuracy on each task after each task, as a mean over its runs."""
     means = [
         np.array([run.accuracy_matrix for run in variant.runs], dtype=float).mean(axis=0)
@@ -243,13 +248,13 @@ def matrices(protocol: Protocol, width: float | None = None) -> Figure:
     across = min(max(int((width - left) / least), 1), len(means))
     side = (width - left) / across - gap
     rows = [max(map(len, means[i : i + across])) for i in range(0, len(means), across)]
-    figure, grid = _figure(protocol, width, len(rows) + 1, across)
+    figure, grid = _figure(protocol.title * titled, width, len(rows) + 1, across)
     titles = {}
     for number, (variant, matrix) in enumerate(zip(protocol.variants, means, strict=True)):
         axes, tallest = figure.add_subplot(grid[number]), rows[number // across]
         _draw_matrix(axes, matrix, names, has_numbers)
         axes.set_ylim(tasks + 0.5, tasks + 0.5 - tallest)
-        title = axes.set_title(_wrapped(variant.label, side), loc="left", y=1, pad=3)
+        title = axes.set_title(_wrapped(variant.name, side), loc="left", y=1, pad=3)
         titles[title] = len(matrix) / tallest
         axes.tick_params(labelleft=not names or number % across == 0)
     bar = figure.add_subplot(grid[-1, :])
@@ -308,10 +313,11 @@ def _write_numbers(figure: Figure, means: list[np.ndarray], size: float) -> None
         figure.add_artist(Line2D(*np.transpose(centres), marker=marker, **style))
 
 
-def _figure(protocol: Protocol, width: float, rows: int, columns: int) -> tuple[Figure, GridSpec]:
-    """Make a titled figure that is taller than it needs to be, until `_lay_out` shrinks it."""
+def _figure(title: str, width: float, rows: int, columns: int) -> tuple[Figure, GridSpec]:
+    """Make a figure that is taller than it needs to be, until `_lay_out` shrinks it."""
     figure = Figure(figsize=(width, 20 + 3 * rows))
-    figure.suptitle(_wrapped(protocol.title, width - 0.1, size=8))
+    if title:
+        figure.suptitle(_wrapped(title, width - 0.1, size=8))
     return figure, figure.add_gridspec(rows, columns)
 
 

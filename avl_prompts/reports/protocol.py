@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
+from zlib import crc32
 
 from avl_prompts.config.registry import METHODS
 from avl_prompts.experiments.results import Results, file_has_changed
@@ -15,7 +16,10 @@ class Variant:
     """The runs of one method with one set of settings. They differ in seed or class order."""
 
     label: str
+    """The method's name on the command line, with the settings that set the row apart."""
     runs: list[Results]
+    name: str
+    """What tables and legends call it."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -46,6 +50,10 @@ class Protocol:
     variants: list[Variant]
     left_out: Sequence[Variant] = ()
     """The rows that the user did not choose. The caption and the gap to joint still count them."""
+    baseline: Variant | None = None
+    """The row that the others' paired differences are from."""
+    metrics: Sequence[str] = ()
+    """The columns that the user has chosen."""
 
     @property
     def everyone(self) -> list[Variant]:
@@ -78,6 +86,8 @@ def order_of(run: Results) -> str:
     """A name for the order of its classes or domains."""
     if run.domains:
         return " > ".join(run.domains)
+    if isinstance(order := run.settings.get("class_order"), list | tuple):
+        return f"order {', '.join(map(str, order[:3]))}, ... ({crc32(repr([*order]).encode()):08x})"
     if (seed := run.settings.get("class_order_seed")) is None:
         return "label order"
     return f"{run.settings.get('class_order') or 'seed'} {seed}"

@@ -2,16 +2,15 @@
 
 import csv
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from zlib import crc32
 
 from avl_prompts.config.registry import METHODS
 from avl_prompts.config.training import DEFAULT_CLIP
 from avl_prompts.experiments.config import flags_that_shape
 from avl_prompts.experiments.presets import BACKBONES
-from avl_prompts.experiments.results import INCIDENTAL
+from avl_prompts.experiments.results import INCIDENTAL, Results
 from avl_prompts.experiments.scenarios import SCENARIOS
 
 # The presets' weights, and our default, which was pretrained on the same images.
@@ -22,10 +21,13 @@ _PRESETS = {name: preset for preset, name in BACKBONES.items()} | {
 _RIVALS = {
     "coda": "CODA-Prompt paper",
     "ranpac": "RanPAC's main table (github.com/RanPAC/RanPAC)",
+    "slca": "the table in SLCA's repository (github.com/GengDavid/SLCA)",
     "inflora": "mean of the five seeds in InfLoRA's log (github.com/liangyanshuo/InfLoRA)",
 }
 # Any other flag of the protocol makes a run one on a subset, or on another stream.
 _FREE = ("scenario", "tasks", "class_order", "class_order_seed", *INCIDENTAL)
+_CIFAR_NAMES = 0x394FB412  # The checksum of its sorted class names.
+_SIZES = {"cifar100": 60_000, "imagenet-r": 30_000, "tiny-imagenet": 110_000, "cub200": 11_788}
 _ABLATIONS = re.compile(r"--(prompts|contrast|projection)\.")
 
 
@@ -64,10 +66,11 @@ class Published:
     def is_ablation(self) -> bool:
         return bool(_ABLATIONS.search(self.options))
 
-    def shares_protocol(self, settings: Mapping[str, Any]) -> bool:
+    def shares_protocol(self, run: Results) -> bool:
         """The whole of the same dataset, in the same stream, on the same kind of backbone."""
+        settings = run.settings
         return (
-            (settings["method"], settings["data"]) == (self.method, self.data)
+            (settings["method"], _whole_dataset(run)) == (self.method, self.data)
             and settings["scenario"] == self.scenario
             and (settings["tasks"] == self.tasks or not SCENARIOS[self.scenario].has_tasks)
             and _kind(settings["backbone"]) == _kind(self._option("--backbone") or self.preset)
@@ -88,6 +91,17 @@ def published() -> list[Published]:
         )
         for table, method, data, scenario, tasks, preset, options, *figures in csv.reader(lines[1:])
     ]
+
+
+def _whole_dataset(run: Results) -> str | None:
+    """A folder is CIFAR-100 if it has its class names and its numbers of images."""
+    is_cifar = crc32(" ".join(run.classes).encode()) == _CIFAR_NAMES
+    name, tested = "cifar100" if is_cifar else run.settings["data"], sum(run.task_test_images or ())
+    if name == "cifar100" and name != run.settings["data"] and tested != 10_000:
+        return None
+    by_flags = not (is_cifar or run.settings.get("from_script") or run.settings.get("train_list"))
+    is_whole = by_flags or not run.train_images or run.train_images + tested == _SIZES.get(name)
+    return name if is_whole else None
 
 
 def _kind(backbone: str) -> str:

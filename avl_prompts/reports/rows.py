@@ -3,14 +3,23 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
+from typing import Any
 
 from avl_prompts.config.options import nearest
+from avl_prompts.config.registry import TITLES
 from avl_prompts.evaluation.matrix import all_known, mean
-from avl_prompts.reports.protocol import Protocol, Variant
+from avl_prompts.reports.protocol import Protocol, Variant, order_of
 from avl_prompts.reports.published import published
 from avl_prompts.text import printable
 
 MEASURED = "measured"
+_PAIRED = (
+    "average_accuracy",
+    "final_accuracy",
+    "average_incremental_accuracy",
+    "forgetting",
+    "a_auc",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,14 @@ class Row:
     """The number of runs. It equals `seeds`, unless there are several class orders."""
     a_auc: float | None = None
     a_auc_std: float | None = None
+    inference_gflops: float | None = None
+    peak_training_mb: float | None = None
+    state_mb: float | None = None
+    difference: float | None = None
+    """The mean of its paired differences from the baseline's runs."""
+    difference_low: float | None = None
+    difference_high: float | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,7 @@ def rows_of(protocol: Protocol) -> list[Row]:
         (figure.method, figure.options, figure.accuracy, figure.backbone): figure
         for figure in reversed(published())  # Of two tables with one figure, the first is cited.
         if not figure.is_ablation
-        and any(figure.shares_protocol(variant.settings) for variant in protocol.variants)
+        and any(figure.shares_protocol(variant.runs[0]) for variant in protocol.variants)
     }
     published_rows = [
         Row(
@@ -67,6 +84,7 @@ def rows_of(protocol: Protocol) -> list[Row]:
             figure.accuracy,
             figure.forgetting,
             buffer=figure.buffer,
+            name=f"{TITLES[figure.method]} (published)",
         )
         for figure in reversed(figures.values())
     ]
@@ -116,7 +134,72 @@ def _measured_row(variant: Variant, protocol: Protocol) -> Row:
         runs=len(runs),
         a_auc=mean(run.a_auc for run in runs),
         a_auc_std=deviation(run.a_auc for run in runs),
+        inference_gflops=_in_units(1e9, (run.inference_flops for run in runs)),
+        peak_training_mb=_in_units(1e6, (run.peak_training_bytes for run in runs)),
+        state_mb=_in_units(1e6, (run.state_bytes for run in runs)),
+        name=variant.name,
+        **_paired_difference(variant, protocol),
     )
+
+
+def _in_units(unit: float, values: Iterable[float | None]) -> float | None:
+    return None if (value := mean(values)) is None else value / unit
+
+
+def paired_metric(protocol: Protocol) -> str:
+    """The field of `Results` that differences are taken of: the first chosen one that can be."""
+    return next((name for name in protocol.metrics if name in _PAIRED), _PAIRED[0])
+
+
+def _paired_difference(variant: Variant, protocol: Protocol) -> dict[str, Any]:
+    """Student's 95% interval. Both rows must have the same seeds and class orders."""
+    if protocol.baseline is None or protocol.baseline is variant:
+        return {}
+    own, base = (
+        {
+            (run.settings["seed"], order_of(run)): getattr(run, paired_metric(protocol))
+            for run in v.runs
+        }
+        for v in (variant, protocol.baseline)
+    )
+    if own.keys() != base.keys() or None in (*own.values(), *base.values()):
+        return {}
+    steps = [own[pair] - base[pair] for pair in own]
+    if len(steps) == 1:
+        return {"difference": steps[0]}
+    from scipy.special import stdtrit  # It takes a quarter of a second to load.
+
+    reach = float(stdtrit(len(steps) - 1, 0.975)) * stdev(steps) / len(steps) ** 0.5
+    middle = fmean(steps)
+    return {
+        "difference": middle,
+        "difference_low": middle - reach,
+        "difference_high": middle + reach,
+    }
+
+
+def with_baseline(protocols: Sequence[Protocol], name: str) -> list[Protocol]:
+    """Choose the row that `--baseline` names, in each protocol that has it."""
+    chosen = []
+    for protocol, own in zip(protocols, _named(protocols, name, "--baseline"), strict=True):
+        own = [v for v in own if printable(name) in _names_of(v)[1:]] or own
+        if len(own) > 1:
+            rows = "; ".join(printable(variant.name) for variant in own)
+            raise ValueError(f"--baseline {name!r} has several rows. Quote one of them: {rows}")
+        chosen.append(replace(protocol, baseline=next(iter(own), None)))
+    return chosen
+
+
+def _named(protocols: Sequence[Protocol], name: str, flag: str) -> list[list[Variant]]:
+    """Each protocol's rows of this name or method."""
+    found = [[v for v in p.everyone if printable(name) in _names_of(v)] for p in protocols]
+    if not any(found):
+        known = [*dict.fromkeys(n for p in protocols for v in p.everyone for n in _names_of(v))]
+        raise ValueError(
+            f"{flag} names {printable(name)!r}, which no run in these folders has."
+            f"{nearest(name, known)} The choices are: {'; '.join(known)}"
+        )
+    return found
 
 
 def with_methods(protocols: Sequence[Protocol], names: Sequence[str]) -> list[Protocol]:
@@ -126,23 +209,14 @@ def with_methods(protocols: Sequence[Protocol], names: Sequence[str]) -> list[Pr
     """
     if not names:
         return list(protocols)
-    known = [*dict.fromkeys(n for p in protocols for v in p.variants for n in _names_of(v))]
-    names = [printable(name) for name in names]
-    for name in names:
-        if name not in known:
-            raise ValueError(
-                f"--methods names {name!r}, which no run in these folders has."
-                f"{nearest(name, known)} The choices are: {'; '.join(known)}"
-            )
-    chosen = []
-    for protocol in protocols:
-        everyone = dict(enumerate(protocol.variants))
-        shown = {i: v for name in names for i, v in everyone.items() if name in _names_of(v)}
-        left_out = [variant for i, variant in everyone.items() if i not in shown]
+    found, chosen = [_named(protocols, name, "--methods") for name in names], []
+    for number, protocol in enumerate(protocols):
+        shown = {id(variant): variant for own in found for variant in own[number]}
+        left_out = [variant for variant in protocol.variants if id(variant) not in shown]
         if shown:
             chosen.append(replace(protocol, variants=[*shown.values()], left_out=left_out))
     return chosen
 
 
-def _names_of(variant: Variant) -> tuple[str, str]:
-    return printable(variant.settings["method"]), printable(variant.label)
+def _names_of(variant: Variant) -> list[str]:
+    return list(map(printable, (variant.settings["method"], variant.label, variant.name)))

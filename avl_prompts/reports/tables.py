@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
 
-from avl_prompts.reports.protocol import Protocol
-from avl_prompts.reports.rows import MEASURED, DomainRow, Row, domain_rows, rows_of
+from avl_prompts.reports.protocol import Protocol, data_name
+from avl_prompts.reports.rows import MEASURED, DomainRow, Row, domain_rows, paired_metric, rows_of
 from avl_prompts.text import printable
 
 
@@ -19,6 +21,8 @@ class Table:
     header: list[Cell]
     measured: list[list[Cell]]
     published: list[list[Cell]]
+    groups: Sequence[tuple[str, int]] = ()
+    """Headings above the header, each with the number of columns that it spans."""
 
 
 @dataclass(frozen=True)
@@ -29,40 +33,80 @@ class _Column:
     style: str = ".2f"
 
 
-_RESULTS = (
-    _Column("Average accuracy", "accuracy", max),
-    _Column("Forgetting", "forgetting", min),
-    _Column("Gap to joint", "gap_to_joint", min),
-)
-_BY_IMAGE = (
-    _Column("Final accuracy", "final_accuracy", max),
-    _Column("Average incremental", "average_incremental_accuracy", max),
-)
-_COSTS = (
-    _Column("Buffer", "buffer", None, "d"),  # The best is no buffer, which has no figure.
-    _Column("Trainable", "trainable_parameters", min, ",.0f"),
-    _Column("Training (s)", "train_seconds", min, ",.0f"),
-    _Column("Inference (ms)", "inference_ms_per_image", min, ".3g"),
-)
+_RESULTS = {
+    "average_accuracy": _Column("Average accuracy", "accuracy", max),
+    "forgetting": _Column("Forgetting", "forgetting", min),
+    "gap_to_joint": _Column("Gap to joint", "gap_to_joint", min),
+    "final_accuracy": _Column("Final accuracy", "final_accuracy", max),
+    "average_incremental_accuracy": _Column(
+        "Average incremental", "average_incremental_accuracy", max
+    ),
+    "a_auc": _Column("A_AUC", "a_auc", max),
+}
+_COSTS = {
+    "buffer": _Column("Buffer", "buffer", None, "d"),  # The best is no buffer, which has no figure.
+    "trainable_parameters": _Column("Trainable", "trainable_parameters", min, ",.0f"),
+    "state": _Column("State (MB)", "state_mb", min, ",.1f"),
+    "training_time": _Column("Training (s)", "train_seconds", min, ",.0f"),
+    "training_memory": _Column("Peak memory (MB)", "peak_training_mb", min, ",.0f"),
+    "inference_time": _Column("Inference (ms)", "inference_ms_per_image", min, ".3g"),
+    "inference_flops": _Column("Inference (GFLOPs)", "inference_gflops", min, ".3g"),
+}
+METRICS = _RESULTS | _COSTS
+"""The columns that `--metrics` chooses from."""
+_DIFFERENCE = _Column("Difference [95% interval]", "difference", None, "+.2f")
+_NOTHING = "n/a"
 
 
-def whole_table(protocol: Protocol) -> Table:
+def tables_of(protocol: Protocol, narrow: bool = False) -> list[Table]:
+    """The chosen columns, or the results and then the costs. `narrow` tables fit a terminal."""
     rows = rows_of(protocol)
-    return _table(
-        protocol, rows, (_count_column(protocol), *_RESULTS, *_by_image_columns(rows), *_COSTS)
+    results = [_count_column(protocol), *_result_columns(protocol, rows)[0]]
+    parts = [results, [] if protocol.metrics else _filled(_COSTS.values(), rows)]
+    if narrow:
+        parts = [part[start : start + 4] for part in parts for start in range(0, len(part), 4)]
+    return [_table(protocol, rows, columns) for columns in parts if columns]
+
+
+def side_by_side(protocols: Sequence[Protocol]) -> Table:
+    """One table with a group of columns for each protocol. Rows of one name share a line."""
+    tables = []
+    for protocol in protocols:
+        chosen = _with_few_metrics(protocol)
+        rows = rows_of(chosen)
+        tables.append(_table(chosen, rows, _result_columns(chosen, rows)[0]))
+
+    def joined(sections: list[list[list[Cell]]]) -> list[list[Cell]]:
+        lines: dict[tuple[Cell, int], list[list[Cell]]] = {}
+        for number, section in enumerate(sections):
+            for place, (name, *cells) in enumerate(section):
+                key = name, sum(line[0] == name for line in section[:place])
+                empty = [[Cell(_NOTHING)] * (len(table.header) - 1) for table in tables]
+                lines.setdefault(key, empty)[number] = cells
+        return [[name, *chain(*cells)] for (name, _), cells in lines.items()]
+
+    groups = zip(_headings(protocols), (len(table.header) - 1 for table in tables), strict=True)
+    return Table(
+        [tables[0].header[0], *(cell for table in tables for cell in table.header[1:])],
+        joined([table.measured for table in tables]),
+        joined([table.published for table in tables]),
+        [(heading, span) for heading, span in groups if span],
     )
 
 
-def narrow_tables(protocol: Protocol) -> list[Table]:
-    """Split the whole table into parts that fit a terminal. The last part has the costs."""
-    rows = rows_of(protocol)
-    measured = [row for row in rows if row.source == MEASURED]
-    parts = [
-        (rows, (_count_column(protocol), *_RESULTS)),
-        (measured, _by_image_columns(rows)),
-        (measured, _COSTS),
-    ]
-    return [_table(protocol, shown, columns) for shown, columns in parts if columns]
+def _with_few_metrics(protocol: Protocol) -> Protocol:
+    return replace(protocol, metrics=protocol.metrics or ("average_accuracy", "forgetting"))
+
+
+def _headings(protocols: Sequence[Protocol]) -> list[str]:
+    """What tells each protocol from the others: its data if that does, and else more."""
+    names = [data_name(protocol.variants[0].runs[0]) for protocol in protocols]
+    headings = []
+    for name, protocol in zip(names, protocols, strict=True):
+        rivals = [p.caption.split(", ") for n, p in zip(names, protocols, strict=True) if n == name]
+        own = [part for part in protocol.caption.split(", ") if not all(part in r for r in rivals)]
+        headings.append(printable(", ".join([name] * (len({*names}) > 1 or not own) + own)))
+    return headings
 
 
 def domain_table(protocol: Protocol, part: slice = slice(None)) -> Table:
@@ -71,11 +115,11 @@ def domain_table(protocol: Protocol, part: slice = slice(None)) -> Table:
         _column_cells(protocol, rows, _Column(rows[0].domain, "accuracy", max))
         for rows in by_domain
     ]
-    return _from_columns(protocol, [variant.label for variant in protocol.variants], columns)
+    return _from_columns(protocol, [variant.name for variant in protocol.variants], columns)
 
 
 def with_deviation(value: float | None, deviation: float | None, style: str = ".2f") -> str:
-    number = "n/a" if value is None else format(value, style)
+    number = _NOTHING if value is None else format(value, style)
     return number + ("" if deviation is None else f" ± {deviation:{style}}")
 
 
@@ -83,17 +127,31 @@ def _count_column(protocol: Protocol) -> _Column:
     return _Column("Runs" if len(protocol.orders) > 1 else "Seeds", "runs", None, "d")
 
 
-def _by_image_columns(rows: Sequence[Row]) -> tuple[_Column, ...]:
-    if any(row.a_auc is not None for row in rows):
-        return _BY_IMAGE[0], _Column("A_AUC", "a_auc", max)
-    return _BY_IMAGE if any(row.final_accuracy is not None for row in rows) else ()
+def _filled(columns: Iterable[_Column], rows: Sequence[Row]) -> list[_Column]:
+    return [own for own in columns if any(getattr(row, own.field) is not None for row in rows)]
+
+
+def _result_columns(protocol: Protocol, rows: Sequence[Row]) -> tuple[list[_Column], list[str]]:
+    """The columns that are not empty and repeat no other, and a note on each that repeats one."""
+    columns, notes, shown = [], [], dict[Any, _Column]()
+    for column in _filled([METRICS[name] for name in protocol.metrics or _RESULTS], rows):
+        cells = _column_cells(protocol, rows, column)[1 : 1 + len(protocol.variants)]
+        first = shown.setdefault((column.best, *cells), column)
+        if first is column or column in _COSTS.values() or first in _COSTS.values():
+            columns.append(column)
+        else:
+            notes.append(f"{column.title} equals {first.title.lower()}, and is left out")
+    return columns + _filled([_DIFFERENCE], rows), notes
 
 
 def _table(protocol: Protocol, rows: Sequence[Row], columns: Sequence[_Column]) -> Table:
-    names = [row.method for row in rows]
-    return _from_columns(
-        protocol, names, [_column_cells(protocol, rows, column) for column in columns]
-    )
+    rows = [
+        row
+        for row in rows
+        if row.source == MEASURED or _filled(columns, [replace(row, buffer=None)])
+    ]
+    cells = [_column_cells(protocol, rows, column) for column in columns]
+    return _from_columns(protocol, [row.name for row in rows], cells)
 
 
 def _from_columns(protocol: Protocol, names: list[str], columns: list[list[Cell]]) -> Table:
@@ -115,6 +173,10 @@ def _column_cells(
         Cell(with_deviation(value, getattr(row, f"{column.field}_std", None), column.style))
         for row, value in zip(rows, values, strict=True)
     ]
+    for place, row in enumerate(rows if column is _DIFFERENCE else ()):
+        if isinstance(row, Row) and row.difference_low is not None:
+            ends = f"[{row.difference_low:+.2f}, {row.difference_high:+.2f}]"
+            cells[place] = Cell(f"{cells[place].text} {ends}")
     printed = {
         place: float(format(values[place], column.style.lstrip(",")))
         for place, variant in enumerate(protocol.variants)
@@ -126,25 +188,61 @@ def _column_cells(
     return [Cell(printable(column.title)), *cells]
 
 
-def notes_of(protocol: Protocol) -> str:
-    """The sentences that stand under a protocol's table."""
-    machines = dict.fromkeys(
-        name for v in protocol.variants for run in v.runs for name in run.hardware.split(" and ")
-    )
-    sources = dict.fromkeys(row.source for row in rows_of(protocol) if row.source != MEASURED)
+def notes_of(protocol: Protocol) -> list[str]:
+    """The sentences that stand under a protocol's tables."""
+    rows = rows_of(protocol)
+    sources = dict.fromkeys(row.source for row in rows if row.source != MEASURED)
     notes = [
         *_notes_on_runs(protocol),
         *_notes_on_measures(protocol),
+        *_result_columns(protocol, rows)[1],
+        *_notes_on_differences(protocol),
         *_notes_on_bold(protocol),
-        f"Times were measured on {' and '.join(machines)}, and inference time is per image",
+        *_notes_on_costs(protocol),
         *(
-            f"The runs of {v.label} come from several versions of its file"
+            f"The runs of {v.name} come from several versions of its file"
             for v in protocol.variants
             if v.mixes_versions
         ),
         *(source[0].upper() + source[1:] for source in sources),
     ]
-    return printable(". ".join(notes) + ".")
+    return [printable(f"{note}.") for note in notes]
+
+
+def joint_notes(protocols: Sequence[Protocol]) -> list[str]:
+    """The notes of a table that holds them all. Those of only some follow their captions."""
+    notes = []
+    for protocol in protocols:
+        chosen = _with_few_metrics(protocol)
+        counts = sorted({len(variant.runs) for variant in protocol.variants})
+        runs = f"A figure comes from {' or '.join(map(str, counts))} run(s)."
+        notes.append([runs, *notes_of(chosen)])
+    common = [note for note in notes[0] if all(note in own for own in notes)]
+    return common + [
+        " ".join([f"{printable(protocol.caption)}.", *(note for note in own if note not in common)])
+        for protocol, own in zip(protocols, notes, strict=True)
+    ]
+
+
+def _notes_on_differences(protocol: Protocol) -> list[str]:
+    if protocol.baseline is None:
+        return []
+    return [
+        f"Differences are in {METRICS[paired_metric(protocol)].title.lower()} from "
+        f"{protocol.baseline.name}, paired by seed and order, with Student's interval. A row with "
+        "other seeds has none"
+    ]
+
+
+def _notes_on_costs(protocol: Protocol) -> list[str]:
+    if protocol.metrics and _COSTS.keys().isdisjoint(protocol.metrics):
+        return []
+    runs = (run for variant in protocol.variants for run in variant.runs)
+    machines = dict.fromkeys(name for run in runs for name in run.hardware.split(" and "))
+    return [
+        f"Times and memory were measured on {' and '.join(machines)}, and inference is per image",
+        "State is what a method keeps between tasks, apart from a frozen backbone",
+    ]
 
 
 def _notes_on_runs(protocol: Protocol) -> list[str]:
@@ -155,7 +253,7 @@ def _notes_on_runs(protocol: Protocol) -> list[str]:
     partial = [variant for variant in protocol.variants if len(variant.orders) < len(orders)]
     return [
         f"{note} and {protocol.scenario.shuffles} orders ({', '.join(orders)})",
-        *(f"The runs of {v.label} cover only {', '.join(v.orders)}" for v in partial),
+        *(f"The runs of {v.name} cover only {', '.join(v.orders)}" for v in partial),
     ]
 
 

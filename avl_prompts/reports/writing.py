@@ -15,7 +15,12 @@ _PICTURE_NAME = rf"({'|'.join(_PICTURES)})(-\d+)?\.({'|'.join(_KINDS)})"
 _DOMAINS = "domains.csv"
 
 
-def report_files(protocols: Sequence[Protocol], width: float | None = None) -> dict[str, bytes]:
+def report_files(
+    protocols: Sequence[Protocol],
+    width: float | None = None,
+    titles: bool = True,
+    side_by_side: bool = False,
+) -> dict[str, bytes]:
     """Return each file's content by its name.
 
     `width` is the pictures' width in inches. By default it depends on how much they hold.
@@ -29,15 +34,19 @@ def report_files(protocols: Sequence[Protocol], width: float | None = None) -> d
                 continue
             stem = f"{subject}-{number}" if len(protocols) > 1 else subject
             with paper_style(protocol):
-                figure = draw(protocol, width)
+                figure = draw(protocol, width, titles)
                 for kind in _KINDS:
                     name = f"{stem}.{kind}"
                     files[name] = picture_file(figure, kind, _signature(name))
             sections.append(f"![]({stem}.png)\n")
+    tables = list(map(formats.latex, protocols))
+    if side_by_side:  # It is the table for the paper, so the LaTeX has no other.
+        text, *tables = formats.joint_table(protocols)
+        sections.insert(0, text)
     files |= {
         "report.md": "\n".join(sections).encode(),
         "report.csv": formats.comma_separated(protocols).encode(),
-        "report.tex": "\n".join(map(formats.latex, protocols)).encode(),
+        "report.tex": "\n".join(tables).encode(),
     }
     if any(protocol.domains for protocol in protocols):
         files[_DOMAINS] = formats.domains_comma_separated(protocols).encode()

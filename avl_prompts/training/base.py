@@ -132,7 +132,7 @@ class Strategy(_Template):
         template_keywords = {name: keywords.pop(name) for name in for_template}
         if (epochs := keywords.pop("train_epochs", None)) is not None:
             keywords["train_epochs"] = epochs
-        self.given = {**self.given, **keywords}
+        self.given, self.given_plugins = {**self.given, **keywords}, list(plugins or ())
         self.options = options = self.Options.of(self.given)
         self.device = device = resolve_device(options.device)
         backbone = options.BACKBONE if backbone is None else backbone

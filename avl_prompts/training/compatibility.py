@@ -25,7 +25,7 @@ def stored_settings(strategy: "Strategy") -> dict[str, Any]:
         "lr": strategy.lr,
         "train_mb_size": strategy.train_mb_size,
         "train_epochs": strategy._train_epochs,
-        "augment": _described(strategy.augment),
+        "augment": described_augment(strategy.augment),
         "max_grad_norm": strategy.max_grad_norm,
         "optimizer": type(optimizer).__name__,
         "momentum": optimizer.defaults.get("momentum", strategy.options.momentum),
@@ -125,7 +125,7 @@ def _compared(options: type[Options], *sides: dict[str, Any]) -> list[dict[str, 
     return [{k: v for k, v in side.items() if k not in free} for side in (saved, now)]
 
 
-def _described(augment: Any) -> str | None:
+def described_augment(augment: Any) -> str | None:
     """By its repr, unless that holds an address, which changes from run to run."""
     if augment is None:
         return None

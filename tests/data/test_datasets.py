@@ -108,7 +108,7 @@ def test_imagenet_r_takes_another_papers_list(tmp_path):
     listed.write_bytes(text.encode("utf-8-sig"))
     data = load_images("imagenet-r", download_dir=tmp_path, test_list=listed)
     assert (levels(data.test), len(data.train)) == ([(9, 0), (103, 1)], 18)
-    for text, message in {"n01443537/x.jpg": "Line 1", "n01443537/art_9.jpg": "no test"}.items():
+    for text, message in {"n01443537/x.jpg": "line 1", "n01443537/art_9.jpg": "no test"}.items():
         listed.write_text(text)
         with pytest.raises(ValueError, match=message):
             load_images("imagenet-r", download_dir=tmp_path, test_list=listed)

@@ -134,6 +134,10 @@ def test_a_comparisons_folder_names_its_runs(tmp_path):
             main([command[0], str(tmp_path), *command[1:]])
         assert str(error.value).split("\n  ")[1:] == [f"{tmp_path}/best/seed{i}" for i in (0, 1)]
         assert "when its first task ends" not in str(error.value)
-    for folder, cause in (("naive", "when its first task ends"), ("naive/seed0", "Baselines"), ("x", "not exist")):
+    for folder, cause in (
+        ("naive", "when its first task ends"),
+        ("naive/seed0", "Baselines"),
+        ("x", "not exist"),
+    ):
         with pytest.raises(FileNotFoundError, match=cause):
             load_model(tmp_path / folder)

@@ -6,6 +6,7 @@ import numpy as np
 import open_clip
 import timm
 import torch
+import yaml
 from helpers import tiny_clip
 from PIL import Image
 
@@ -49,10 +50,23 @@ def write_files(folder):
     _write_classes(folder / "new-photos", ["otter"], 5, first=4)
     _write_classes(folder / "more-photos", ["."], 2)
     _image(4, 9).save(folder / "photo.jpg")
+    _write_classes(folder / "data/imagenet-r", ["n00", "n01", "n02", "n03"], 4)
+    (folder / "splits").mkdir()
     for split, count in (("train", 3), ("test", 1)):
         _write_classes(folder / "data/cifar100" / split, range(100), count)
         for domain in DOMAINS:
             _write_classes(folder / "data/pacs" / domain / split, range(7), count)
+            images = sorted((folder / "data/pacs" / domain / split).glob("*/*.png"))
+            lines = [f"{p.relative_to(folder / 'data/pacs')} {p.parent.name}\n" for p in images]
+            (folder / f"splits/{domain}_{split}.txt").write_text("".join(lines))
+        paths = [
+            f"data/imagenet-r/n0{c}/{i}.png"
+            for c in range(4)
+            for i in range(4)
+            if (i < 3) == (split == "train")
+        ]
+        lists = {"data": paths, "targets": [int(path.split("/")[2][1:]) for path in paths]}
+        (folder / f"splits/imagenet-r_{split}.yaml").write_text(yaml.safe_dump(lists))
 
 
 def _timm_model(create, name, pretrained=False, **options):

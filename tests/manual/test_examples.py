@@ -28,6 +28,7 @@ def machine(files, cifar_download, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     config = avalanche_datasets.AVALANCHE_CONFIG
     monkeypatch.setitem(config, "dataset_location", str(cifar_download.root))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     stand_ins.install(monkeypatch)
     gc.collect()
     gc.freeze()  # As conftest.py does for each file, since pages import much on first use.

@@ -108,15 +108,15 @@ def test_runs_that_were_evaluated_once_are_dots():
     seeds = [run("l2p", level, last_only=True, seed=level) for level in (53, 63, 73)]
     figure = curves(protocol_of(*seeds, run("naive", 23, last_only=True), run("joint", 93)))
     assert [text for text in texts_of(figure)[1:] if not text.isdigit()] == [
-        "joint",
+        "Joint training",
         "Average accuracy (%)",
-        "l2p",
-        "naive",
+        "L2P",
+        "Fine-tuning",
     ]
     ((dots, joint),) = [axes.lines for axes in panels_of(figure)]
     assert (list(dots.get_xdata()), list(joint.get_xdata())) == ([60, 20], [90, 90])
     assert panels_of(figure)[0].collections[0].get_segments()[0][:, 0].tolist() == [50, 70]
-    assert "joint" in texts_of(curves(protocol_of(run("joint", 93))))
+    assert "Joint training" in texts_of(curves(protocol_of(run("joint", 93))))
 
 
 def numbers_of(figure):

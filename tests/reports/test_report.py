@@ -60,8 +60,8 @@ def test_means_deviations_and_the_gap(tmp_path, capsys):
     assert (single["method"], single["gap_to_joint"]) == ("single (backbone=larger)", "")
     assert (joint["forgetting"], joint["accuracy_std"]) == ("", "")
     assert "53.00 ± 3.61" in capsys.readouterr().out
-    assert "| l2p | 3 | 53.00 ± 3.61 |" in (tmp_path / "report/report.md").read_text("utf-8")
-    assert r"l2p & 3 & 53.00 $\pm$ 3.61 &" in (tmp_path / "report/report.tex").read_text("utf-8")
+    assert "| L2P | 3 | 53.00 ± 3.61 |" in (tmp_path / "report/report.md").read_text("utf-8")
+    assert r"L2P & 3 & 53.00 $\pm$ 3.61 &" in (tmp_path / "report/report.tex").read_text("utf-8")
     for name in ("curves.png", "matrices.png"):
         assert (tmp_path / "report" / name).read_bytes().startswith(b"\x89PNG")
 
@@ -169,7 +169,7 @@ def test_other_class_orders_share_a_row_only_when_told(tmp_path, capsys):
     assert [[row.accuracy for row in rows] for rows in rows_in(tmp_path)] == [[50, 70], [60], [80]]
     rows = report(tmp_path, "--mean-over-orders")
     assert [row["accuracy"] for row in rows] == ["55.0", "70.0", "80.0"]
-    assert "single cover only seed 1." in " ".join(capsys.readouterr().out.split())
+    assert "Single prompt cover only seed 1." in " ".join(capsys.readouterr().out.split())
 
 
 def test_an_order_of_domains_that_two_seeds_give_counts_once(tmp_path):
@@ -190,7 +190,7 @@ def test_names_stay_text(tmp_path, capsys):
     assert "\x1b" not in printed
     page = MarkdownIt().enable("table").parse((tmp_path / "report/report.md").read_text("utf-8"))
     texts = [[c.content for c in token.children] for token in page if token.type == "inline"]
-    assert [rf"clip (clip.context={name}\n\x1b[2J)"] in texts
+    assert [rf"CLIP (clip.context={name}\n\x1b[2J)"] in texts
     assert sum(token.type == "td_open" for token in page) == 2 * 9
     escaped = (
         r"=a\textbar{}b {*}c{*} \_d\_ \textless{}i\textgreater{}{[}red{]}x{[}red{]} "

@@ -17,6 +17,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from avl_prompts import cli, load_images, load_model
 from avl_prompts.cli import parse
+from avl_prompts.testing import MethodContract
 from manual.pages import ROOT, blocks_of, text_of
 
 ANIMALS = ["beaver", "fox", "hare", "wolf"]
@@ -53,12 +54,15 @@ def own_images(names, printed):
 
 
 def own_method(names, printed):
-    *parts, _, _ = (block.code for block in blocks_of("docs/guides/own-method.md", "python"))
+    *parts, _, _, _ = (block.code for block in blocks_of("docs/guides/own-method.md", "python"))
     script = (ROOT / "strategies/own_method.py").read_text(encoding="utf-8")
     assert script.split('"""\n\n', 1)[1] == "\n\n".join(parts)
     assert make(names["Decayed"], decay=0.5).train(colour_benchmark().train_stream[0])
     Path("contract").mkdir()
     names["TestMyMethod"]().test_a_checkpoint_goes_on_exactly_and_predicts_alike(Path("contract"))
+    anchored = type("Contract", (MethodContract,), {"method": names["Anchored"], "depth": 2})()
+    anchored.test_a_checkpoint_goes_on_exactly_and_predicts_alike(Path("contract"))
+    anchored.test_learns_each_task_with_fp32_prompts_on_an_unchanged_backbone("fp32")
 
 
 def comparing(names, printed):
@@ -66,6 +70,11 @@ def comparing(names, printed):
     pictures = {f"{n}.{kind}" for n in ("curves", "matrices") for kind in ("png", "pdf", "svg")}
     written = {path.name for path in Path("runs/digits/report").iterdir()}
     assert written == pictures | {"report.md", "report.tex", "report.csv"}
+    header, _, *rows = Path("paper/report.md").read_text("utf-8").splitlines()[:5]
+    assert header.count("imagenet-r: ") == header.count("pacs: ") == 2
+    assert [row.split(" | ")[0] for row in rows] == ["| Single prompt", "| Slow prompt", "| Ours"]
+    (log,) = Path("runs/logged").rglob("*.wandb")
+    assert b"Average_Accuracy" in log.read_bytes()
 
 
 def sweeps(names, printed):
