@@ -7,7 +7,10 @@ from avalanche.training import plugins as stock
 from helpers import colour_benchmark, make, tiny_clip, tiny_vit
 
 from avl_prompts import (
+    EASE,
     L2P,
+    NSP2,
+    SLCA,
     BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
@@ -15,6 +18,7 @@ from avl_prompts import (
     DualPrompt,
     InfLoRA,
     RanPAC,
+    SDLoRA,
     SimpleCIL,
     SinglePrompt,
     ZeroShotCLIP,
@@ -22,7 +26,7 @@ from avl_prompts import (
 )
 
 PROMPTS = [L2P, DualPrompt, SinglePrompt, BestPrompt, CLIPPrompt, ZeroShotCLIP]
-RIVALS = [CODAPrompt, SimpleCIL, RanPAC, InfLoRA]
+RIVALS = [CODAPrompt, SimpleCIL, RanPAC, InfLoRA, NSP2, EASE, SLCA, SDLoRA]
 BASELINES = [getattr(baselines, name) for name in baselines.__all__]
 STRATEGIES = [*PROMPTS, *RIVALS, *BASELINES]
 _VIT, _CLIP = tiny_vit(depth=2, embed_dim=16), tiny_clip(layers=1)
@@ -36,6 +40,7 @@ def small(method, *plugins, **options):
         BestPrompt: {"plugins": [ClassStatisticsPlugin(32)]},
         CODAPrompt: {"layers": [0, 1], "pool_size": 6, "num_tasks": 3},
         RanPAC: {"plugins": [ClassStatisticsPlugin(32)], "adapter_width": 4},
+        EASE: {"adapter_width": 4},
         InfLoRA: {"rank": 2, "num_tasks": 3},
     }.get(method, {})
     if method is not ZeroShotCLIP:

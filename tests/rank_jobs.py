@@ -7,10 +7,22 @@ import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
 from avalanche.training.plugins import ReplayPlugin
-from helpers import Hooks, OwnModule, all_plugins, both_plugins, colour_benchmark, make, naive
+from helpers import (
+    Hooks,
+    OwnModule,
+    all_plugins,
+    both_plugins,
+    colour_benchmark,
+    make,
+    naive,
+    tiny_vit,
+)
 
 from avl_prompts import (
+    EASE,
     L2P,
+    NSP2,
+    SLCA,
     BestPrompt,
     ClassStatisticsPlugin,
     CLIPPrompt,
@@ -37,6 +49,9 @@ CASES = {
     "coda": lambda: (CODAPrompt, {"plugins": all_plugins()}),
     "inflora": lambda: (InfLoRA, {"rank": 2}),
     "ranpac": lambda: (RanPAC, {"plugins": [ClassStatisticsPlugin(32)], "dropout": 0}),
+    "nsp2": lambda: (NSP2, {"backbone": tiny_vit(depth=2), "shape_weight": 0}),
+    "ease": lambda: (EASE, {"backbone": tiny_vit(depth=1), "dropout": 0}),
+    "slca": lambda: (SLCA, {"backbone": tiny_vit(depth=1)}),
     "simplecil": lambda: (SimpleCIL, {}),
     "infonce": lambda: (SinglePrompt, {"plugins": [PromptContrastPlugin(loss="infonce")]}),
     "afc": lambda: (SinglePrompt, {"plugins": [PromptContrastPlugin(loss="afc")]}),

@@ -86,7 +86,7 @@ def unused_lists(root: Path, finder: FileFinder) -> str:
     for path in sorted(path for path in near if path.suffix.lower() in _SUFFIXES)[:50]:
         if path.is_file() and not path.name.startswith("."):
             with path.open(encoding="utf-8", errors="replace") as file:
-                mentions = len(re.findall(_EXTENSION, file.read(4096)))
+                mentions = len(re.findall(rf"{_EXTENSION}\b", file.read(4096)))
             if mentions > 1 or re.search("train|test", path.name.lower()):
                 return (
                     f"{path} looks like a list of images, and is not used. To take the split and "

@@ -65,6 +65,10 @@ class PaperMetrics(PluginMetric):
         self._correct: Tensor | int = 0
         self._count: Tensor | int = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled strategy must not take the benchmark's images along."""
+        return vars(self) | {"benchmarks": {}}
+
     def result(self) -> dict[str, float]:
         return {
             f"{name}/eval_phase/{stream}_stream": value

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
 from itertools import accumulate, chain, pairwise, repeat
@@ -26,6 +27,7 @@ from avl_prompts.reports.tables import (
 from avl_prompts.text import as_csv_text, printable
 
 _BY_DOMAIN = "Accuracy on each domain after the last was learned"
+_NAME_LENGTH = 32  # LaTeX breaks a longer row name into lines.
 _PACKAGES = "% Needs \\usepackage{booktabs,graphicx}\n"
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -127,14 +129,20 @@ def _latex_table(table: Table, caption: str) -> str:
     def escaped(text: str) -> str:
         return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(c, c) for c in printable(text)))
 
-    def line(cells: list[Cell]) -> str:
-        texts = (rf"\textbf{{{escaped(c.text)}}}" if c.is_best else escaped(c.text) for c in cells)
-        return " & ".join(texts) + r" \\"
+    def stacked(parts: list[str], side: str) -> str:
+        joined = r"\\{}".join(map(escaped, parts))
+        start = rf"\begin{{tabular}}[{'t' if side == 'l' else 'b'}]{{@{{}}{side}@{{}}}}"
+        return rf"{start}{joined}\end{{tabular}}" if len(parts) > 1 else joined
 
-    def title(text: str) -> str:
-        parts = [escaped(part) for part in _in_two_lines(text).split("\n")]
-        joined = r"\\{}".join(parts)
-        return rf"\shortstack[r]{{{joined}}}" if len(parts) > 1 else joined
+    def line(cells: list[Cell]) -> str:
+        figures = (escaped(cell.text).replace("-", "$-$") for cell in cells[1:])
+        texts = (
+            rf"\textbf{{{t}}}" if c.is_best else t for c, t in zip(cells[1:], figures, strict=True)
+        )
+        name = textwrap.wrap(
+            cells[0].text, _NAME_LENGTH, break_long_words=False, break_on_hyphens=False
+        )
+        return " & ".join([stacked(name, "l"), *texts]) + r" \\"
 
     ends = list(pairwise(accumulate((span for _, span in table.groups), initial=1)))
     headings = "".join(rf" & \multicolumn{{{n}}}{{c}}{{{escaped(own)}}}" for own, n in table.groups)
@@ -147,7 +155,8 @@ def _latex_table(table: Table, caption: str) -> str:
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
         r"\toprule",
         *([headings + r" \\", rules] if table.groups else []),
-        " & ".join(title(cell.text) for cell in table.header) + r" \\",
+        " & ".join(stacked(_in_two_lines(cell.text).split("\n"), "r") for cell in table.header)
+        + r" \\",
         r"\midrule",
         *map(line, table.measured),
         *([r"\midrule"] if table.published else []),

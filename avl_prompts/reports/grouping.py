@@ -158,14 +158,22 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
     owns = [_own(group[0]) for group in members]
     usual = {name: _most_common([own[name] for own in owns if name in own]) for name in _NOTABLE}
     given = [next(filter(None, (r.settings.get("label") for r in runs)), None) for runs in members]
-    variants = []
+    variants, exceptions = [], []
     for own, group, name in zip(owns, members, given, strict=True):
-        label, method = label_of(group[0].settings, own, owns, usual), own["method"]
-        title = method if group[0].settings.get("own_method") else TITLES.get(method, method)
-        details = label.removeprefix(method) if name is None or given.count(name) > 1 else ""
-        variants.append(Variant(label, group, (name or title) + details))
+        settings, method = group[0].settings, own["method"]
+        title = method if settings.get("own_method") else TITLES.get(method, method)
+        alike = [other for other, label in zip(owns, given, strict=True) if label == name]
+        details = label_of(settings, own, alike, usual).removeprefix(method)
+        if name is not None and len(alike) == 1:  # The caption says what its name cannot.
+            details = ""
+            exceptions += [
+                f"{k}={own[k]} for {name}" for k in usual if own.get(k, usual[k]) != usual[k]
+            ]
+        variants.append(
+            Variant(label_of(settings, own, owns, usual), group, (name or title) + details)
+        )
     orders = Protocol("", variants).orders
-    return Protocol(_caption(members[0][0], usual, len(orders)), variants)
+    return Protocol(", ".join([_caption(members[0][0], usual, len(orders)), *exceptions]), variants)
 
 
 def _check_same_images(runs: Mapping[Path, Results]) -> None:

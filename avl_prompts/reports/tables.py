@@ -56,6 +56,7 @@ METRICS = _RESULTS | _COSTS
 """The columns that `--metrics` chooses from."""
 _DIFFERENCE = _Column("Difference [95% interval]", "difference", None, "+.2f")
 _NOTHING = "n/a"
+_DATASETS = {"cifar100": "CIFAR-100", "imagenet-r": "ImageNet-R", "cub200": "CUB-200"}
 
 
 def tables_of(protocol: Protocol, narrow: bool = False) -> list[Table]:
@@ -105,7 +106,9 @@ def _headings(protocols: Sequence[Protocol]) -> list[str]:
     for name, protocol in zip(names, protocols, strict=True):
         rivals = [p.caption.split(", ") for n, p in zip(names, protocols, strict=True) if n == name]
         own = [part for part in protocol.caption.split(", ") if not all(part in r for r in rivals)]
-        headings.append(printable(", ".join([name] * (len({*names}) > 1 or not own) + own)))
+        headings.append(
+            printable(", ".join([_DATASETS.get(name, name)] * (len({*names}) > 1 or not own) + own))
+        )
     return headings
 
 
@@ -188,13 +191,13 @@ def _column_cells(
     return [Cell(printable(column.title)), *cells]
 
 
-def notes_of(protocol: Protocol) -> list[str]:
-    """The sentences that stand under a protocol's tables."""
+def notes_of(protocol: Protocol, explain: bool = True) -> list[str]:
+    """The sentences under a protocol's tables. With `explain`, they define the measures too."""
     rows = rows_of(protocol)
     sources = dict.fromkeys(row.source for row in rows if row.source != MEASURED)
     notes = [
         *_notes_on_runs(protocol),
-        *_notes_on_measures(protocol),
+        *(_notes_on_measures(protocol) if explain else ()),
         *_result_columns(protocol, rows)[1],
         *_notes_on_differences(protocol),
         *_notes_on_bold(protocol),
@@ -210,18 +213,19 @@ def notes_of(protocol: Protocol) -> list[str]:
 
 
 def joint_notes(protocols: Sequence[Protocol]) -> list[str]:
-    """The notes of a table that holds them all. Those of only some follow their captions."""
-    notes = []
-    for protocol in protocols:
-        chosen = _with_few_metrics(protocol)
-        counts = sorted({len(variant.runs) for variant in protocol.variants})
-        runs = f"A figure comes from {' or '.join(map(str, counts))} run(s)."
-        notes.append([runs, *notes_of(chosen)])
-    common = [note for note in notes[0] if all(note in own for own in notes)]
-    return common + [
-        " ".join([f"{printable(protocol.caption)}.", *(note for note in own if note not in common)])
-        for protocol, own in zip(protocols, notes, strict=True)
-    ]
+    """The notes of a table that holds them all. What they have in common is said once."""
+    parts = [protocol.caption.split(", ")[1:] for protocol in protocols]
+    notes = [notes_of(_with_few_metrics(protocol), explain=False) for protocol in protocols]
+    shared, common = (
+        [s for s in own[0] if all(s in other for other in own)] for own in (parts, notes)
+    )
+    counts = sorted({len(variant.runs) for p in protocols for variant in p.variants})
+    lines = [f"Runs per figure: {' or '.join(map(str, counts))}.", *common]
+    for heading, own, said in zip(_headings(protocols), parts, notes, strict=True):
+        rest = [part for part in own if part not in (*shared, *heading.split(", "))]
+        lines += [f"{heading}: {', '.join(rest)}."] * bool(rest)
+        lines += [f"{heading}: {note}" for note in said if note not in common]
+    return list(map(printable, lines + [f"All: {', '.join(shared)}."] * bool(shared)))
 
 
 def _notes_on_differences(protocol: Protocol) -> list[str]:

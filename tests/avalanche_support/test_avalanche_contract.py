@@ -44,6 +44,7 @@ CLIPS = {"CLIPPrompt", "ZeroShotCLIP"}
 SOLVED = {"BestPrompt", "RanPAC"}
 NO_LATER_STEPS = {"ZeroShotCLIP", "SimpleCIL", "RanPAC"}
 BUILD_ON_EARLIER = {"DualPrompt", "CODAPrompt", "SimpleCIL", "InfLoRA", "ICaRL", *SOLVED, *CLIPS}
+BUILD_ON_EARLIER |= {"NSP2", "EASE", "SLCA", "SDLoRA"}
 REFUSED = {
     **dict.fromkeys(("CoPEPlugin", "GSS_greedyPlugin", "RARPlugin"), ALL),
     **dict.fromkeys(("GenerativeReplayPlugin", "TrainGeneratorAfterExpPlugin"), ALL),
@@ -53,7 +54,7 @@ REFUSED = {
     "GDumbPlugin": {"BiC", "Replay", *BUILD_ON_EARLIER},
     **dict.fromkeys(("MIRPlugin", "RWalkPlugin"), frozenset({"ICaRL", *NO_LATER_STEPS})),
     "BiCPlugin": {"ICaRL", "BiC", "Replay", *SOLVED},
-    "CWRStarPlugin": {"SimpleCIL", "ICaRL", *SOLVED, *CLIPS},
+    "CWRStarPlugin": {"SimpleCIL", "EASE", "ICaRL", *SOLVED, *CLIPS},
     "MASPlugin": {"SimpleCIL"},
     "EWCPlugin": {"ICaRL", "SimpleCIL"},
     "ReplayPlugin": {"BiC", "Replay"},

@@ -84,6 +84,7 @@ def test_the_files_answer_as_load_model_does_without_this_package(tmp_path):
         ("dualprompt", ["pt2"], vit, {"general_layers": [0], "expert_layers": [1]}),
         ("coda", ["pt2"], vit, {"layers": [0], "pool_size": 10}),
         *((name, ["pt2"], vit, {}) for name in ("simplecil", "ranpac", "inflora")),
+        *((name, ["pt2"], tiny_vit(depth=1), {}) for name in ("nsp2", "ease", "slca", "sd-lora")),
         (Counting, ["pt2"], tiny_vit(depth=3), {}),
     ]
     check_exports(cases, tmp_path)

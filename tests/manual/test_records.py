@@ -69,3 +69,9 @@ def test_each_rivals_rate_is_in_its_sweep_on_validation_images(name):
     }
     assert len(chosen) == 3
     assert chosen <= {(run.method.name, run.given.get("lr")) for run in sweep}
+
+
+@pytest.mark.parametrize("path", sorted((CONFIGS / "planned").iterdir()), ids=lambda p: p.stem)
+def test_a_planned_comparison_is_on_the_whole_of_cifar100(path):
+    runs = runs_of(f"planned/{path.stem}")
+    assert {(run.run.data, run.run.train_per_class) for run in runs} == {("data/cifar100", None)}

@@ -62,7 +62,7 @@ def test_protocols_stand_side_by_side_under_what_tells_them_apart(report):
         "contrastive",
     )
     assert text.splitlines()[:4] == [
-        "| Method | cifar100: Final accuracy | pacs: Final accuracy |",
+        "| Method | CIFAR-100: Final accuracy | pacs: Final accuracy |",
         "|---|--:|--:|",
         "| L2P | 42.50 ± 3.54 | n/a |",
         "| Contrastive prompt | **61.17 ± 10.52** | 73.29 |",

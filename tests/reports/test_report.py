@@ -191,12 +191,15 @@ def test_names_stay_text(tmp_path, capsys):
     page = MarkdownIt().enable("table").parse((tmp_path / "report/report.md").read_text("utf-8"))
     texts = [[c.content for c in token.children] for token in page if token.type == "inline"]
     assert [rf"CLIP (clip.context={name}\n\x1b[2J)"] in texts
-    assert sum(token.type == "td_open" for token in page) == 2 * 9
+    assert sum(token.type == "td_open" for token in page) == 2 * (
+        4 + 2
+    )  # The results, and the costs.
     escaped = (
         r"=a\textbar{}b {*}c{*} \_d\_ \textless{}i\textgreater{}{[}red{]}x{[}red{]} "
         r"\$\textbackslash{}frac\$ 5\% \& \#\{e\}"
     )
-    assert (tmp_path / "report/report.tex").read_text("utf-8").count(escaped) == 2
+    latex = (tmp_path / "report/report.tex").read_text("utf-8").replace(r"\\{}", " ")
+    assert latex.count(escaped) == 4  # In each table's caption, and in its row.
 
 
 def test_an_edited_report_is_replaced_only_when_told(tmp_path):

@@ -25,7 +25,10 @@ from torch.testing import assert_close
 from torchvision.transforms.functional import to_pil_image
 
 from avl_prompts import (
+    EASE,
     L2P,
+    NSP2,
+    SLCA,
     AnalysisMetric,
     BestPrompt,
     ClassStatisticsPlugin,
@@ -37,6 +40,7 @@ from avl_prompts import (
     InfLoRA,
     PromptContrastPlugin,
     RanPAC,
+    SDLoRA,
     SimpleCIL,
     SinglePrompt,
     ZeroShotCLIP,
@@ -55,7 +59,7 @@ BENCHMARK = colour_benchmark(tasks=2, classes=4, per_class=4)
 WITH_TASKS = colour_benchmark(tasks=2, classes=4, per_class=4, task_labels=True)
 BASELINES = [getattr(baselines, name) for name in baselines.__all__]
 PROMPTED = [L2P, DualPrompt, SinglePrompt, BestPrompt, CLIPPrompt, ZeroShotCLIP]
-PROMPTED += [CODAPrompt, InfLoRA, RanPAC, SimpleCIL]
+PROMPTED += [CODAPrompt, InfLoRA, RanPAC, SimpleCIL, NSP2, EASE, SLCA, SDLoRA]
 
 
 def small(method, device, **options):
@@ -150,7 +154,9 @@ def test_the_analyses_read_a_model_on_the_gpu():
     assert any(name.startswith("Analysis/") for name in evaluator.get_last_metrics())
 
 
-@pytest.mark.parametrize("method", PROMPTED)
+@pytest.mark.parametrize(
+    "method", [*PROMPTED, baselines.EWC, baselines.DERPlusPlus, baselines.ICaRL]
+)
 def test_a_checkpoint_goes_to_the_gpu_and_back(method, backbone_name, clip_name, tmp_path):
     def build(device):
         name = clip_name if issubclass(method, CLIPPrompt) else backbone_name

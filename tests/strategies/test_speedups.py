@@ -7,7 +7,7 @@ import torch
 from helpers import ACCURACY, METHODS, Hooks, both_plugins, colour_benchmark, make, weights_of
 from torch.testing import assert_close
 
-from avl_prompts import L2P, DualPrompt
+from avl_prompts import L2P, NSP2, DualPrompt
 from avl_prompts.backbones import blocks
 from avl_prompts.backbones.memo import FeatureStore
 
@@ -97,7 +97,7 @@ def learned(method, **options):
     return weights_of(strategy.model), strategy.eval(benchmark.test_stream)[ACCURACY]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*METHODS, NSP2])
 def test_every_pass_is_one_graph_that_is_compiled_once(method, monkeypatch):
     """`fullgraph` makes a break an error. The backend runs each graph as it was captured."""
     graphs = []

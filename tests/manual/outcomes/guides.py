@@ -71,7 +71,7 @@ def comparing(names, printed):
     written = {path.name for path in Path("runs/digits/report").iterdir()}
     assert written == pictures | {"report.md", "report.tex", "report.csv"}
     header, _, *rows = Path("paper/report.md").read_text("utf-8").splitlines()[:5]
-    assert header.count("imagenet-r: ") == header.count("pacs: ") == 2
+    assert header.count("ImageNet-R: ") == header.count("pacs: ") == 2
     assert [row.split(" | ")[0] for row in rows] == ["| Single prompt", "| Slow prompt", "| Ours"]
     (log,) = Path("runs/logged").rglob("*.wandb")
     assert b"Average_Accuracy" in log.read_bytes()
