@@ -156,7 +156,7 @@ def _detach_from_model(weights: dict[str, Any]) -> None:
 def _features(model: Any, previous: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         old = previous.features(x)
-    return model.features(x), old
+    return model.features(x)[:, : old.shape[1]], old  # A task may have added columns.
 
 
 def _scheduler(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:

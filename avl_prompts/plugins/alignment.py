@@ -102,6 +102,8 @@ class HeadAlignmentPlugin(StatefulPlugin):
         members = (tasks[:, None] == tasks.unique()).float().to(device)
         columns = torch.tensor(labels).to(device)
         trained = copy.deepcopy(head)
+        if not any(p.requires_grad for p in head.parameters()):  # LFL freezes the head.
+            trained.requires_grad_(True)
         weights = {name: p for name, p in trained.named_parameters() if p.requires_grad}
         optimizer = torch.optim.SGD(weights.values(), options.lr, momentum=0.9, weight_decay=5e-4)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)

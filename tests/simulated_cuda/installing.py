@@ -51,7 +51,8 @@ def _replace_torch_cuda():
         for name in names.split():
             setattr(torch.cuda, name, getattr(module, name))
     torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = devices.exchange_device
-    torch.cuda.synchronize = lambda device=None: None
+    torch.cuda.synchronize = torch.cuda.reset_peak_memory_stats = lambda device=None: None
+    torch.cuda.max_memory_allocated = lambda device=None: 0
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.accelerator.is_available = lambda: False  # Or data loaders would pin memory.
     torch.Tensor.pin_memory = lambda self: self.clone()
