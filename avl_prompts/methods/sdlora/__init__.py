@@ -26,14 +26,13 @@ class SDLoRAOptions(PromptOptions):
         | CROPPED
         | {"interpolation": "bicubic"}
         | {"backbone": "vit_base_patch16_224.augreg2_in21k_ft_in1k"},
-        "paper": {"prompts.restart": True},
     }
 
     rank: int = option(10, check=check_counts)
     """The rank of each task's change to the queries and to the values of every layer."""
     magnitude: float = option(0.8, check=check_positive)
     """The value at which each task's magnitude starts."""
-    restart: bool = True
+    restart: bool = option(True, notable=True)
     """Before each task, normalise the last task's factors and restart all magnitudes, as the
     authors' code does. Without it, a task starts from the model that the last one left."""
     lr: float = 0.008
