@@ -67,7 +67,7 @@ def test_each_rivals_rate_is_in_its_sweep_on_validation_images(name):
     chosen = {
         (run.method.name, run.given.get("lr")) for run in runs_of(name) if run.given.get("lr")
     }
-    assert len(chosen) == 3
+    assert len(chosen) == (7 if name == "cifar100" else 3)
     assert chosen <= {(run.method.name, run.given.get("lr")) for run in sweep}
 
 

@@ -23,7 +23,7 @@ class EASEOptions(PromptOptions):
     USELESS_PLUGINS = ("projection", "contrast", "statistics", "alignment")
     PRESETS: ClassVar[Presets] = {
         "imagenet-r": {"lr": 0.05, "prompts.weight_decay": 5e-3, "batch_size": 16},
-        "small": SHORT_RUN,
+        "small": SHORT_RUN | {"lr": 0.4},
         "authors": AS_PUBLISHED | CROPPED | {"interpolation": "bicubic"},
     }
 

@@ -23,7 +23,7 @@ class NSP2Options(PromptOptions):
     PRESETS: ClassVar[Presets] = {
         "always": {"projection.form": "null-space", "projection.protect_values": True},
         "imagenet-r": {"prompts.temperature": 30.0, "projection.strength": 0.94},
-        "small": SHORT_RUN,
+        "small": SHORT_RUN | {"lr": 0.1},
         "authors": {"backbone": PromptOptions.BACKBONE, "test_crop": 1.0},
         "authors imagenet-r": CROPPED,
         "paper": {
