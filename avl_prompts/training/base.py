@@ -159,7 +159,7 @@ class Strategy(_Template):
         add_groups(self.optimizer, self.network, {k: self.lr * v for k, v in groups.items()})
         self._own_groups = len(self.optimizer.param_groups)
         self._decay = self.optimizer.defaults.get("weight_decay", 0)
-        self.set_weight_decay(self.weight_decay)
+        self.set_weight_decay(self.decay_in_use)
         self.preprocess = self.network.backbone.preprocess
         self.reader = ImageReader(self.preprocess, options.float_images)
         self.names = ClassNames(options.check_class_names)
@@ -203,7 +203,7 @@ class Strategy(_Template):
         return plugins
 
     @property
-    def weight_decay(self) -> float:
+    def decay_in_use(self) -> float:
         """The decay in use. An optimizer that the user builds keeps its own, unless one is set."""
         decay = self.options.weight_decay
         is_set = (
@@ -526,7 +526,7 @@ class Strategy(_Template):
     # Checkpoints
 
     def save(self, folder: str | Path, extra: Any = None) -> None:
-        """Write a checkpoint with everything that training needs to continue, except the backbone.
+        """Write a checkpoint with everything that training needs to continue, except frozen weights.
 
         Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
 

@@ -29,7 +29,7 @@ def stored_settings(strategy: "Strategy") -> dict[str, Any]:
         "max_grad_norm": strategy.max_grad_norm,
         "optimizer": type(optimizer).__name__,
         "momentum": optimizer.defaults.get("momentum", strategy.options.momentum),
-        "weight_decay": strategy.weight_decay,
+        "weight_decay": strategy.decay_in_use,
         "optimizer_options": {
             name: value
             for name, value in optimizer.defaults.items()

@@ -31,7 +31,7 @@ class CLIPPrompt(PromptTemplate):
         super().make_optimizer(*values, **kwargs)
         first = self.options.first_task_weight_decay
         is_first = first is not None and not self.clock.train_exp_counter
-        self.set_weight_decay(first if is_first else self.weight_decay)
+        self.set_weight_decay(first if is_first else self.decay_in_use)
 
     def check_experiences(self, experiences: Sequence[Any]) -> None:
         for experience in experiences:
