@@ -526,7 +526,7 @@ class Strategy(_Template):
     # Checkpoints
 
     def save(self, folder: str | Path, extra: Any = None) -> None:
-        """Write a checkpoint with everything that training needs to continue, except frozen weights.
+        """Write a checkpoint with all that training needs to continue, except frozen weights.
 
         Call it between calls of `train`. Under torchrun, call it on every rank, and rank 0 writes.
 
