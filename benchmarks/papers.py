@@ -76,7 +76,7 @@ def arguments(cell: Published, out: Path) -> list[str]:
 def row(cell: Published, runs: list[Results]) -> str:
     cells = [cell.data, f"{cell.scenario}, {cell.tasks}", cell.preset]
     cells.append(f"`{cell.method} {cell.options}".strip() + "`")
-    comparable = all(cell.shares_protocol(run.settings) for run in runs)
+    comparable = all(cell.shares_protocol(run) for run in runs)
     for key, theirs in (("average_accuracy", cell.accuracy), ("forgetting", cell.forgetting)):
         ours = [getattr(run, key) for run in runs]
         cells.append(with_deviation(mean(ours), deviation(ours)) if runs else "failed")

@@ -17,7 +17,7 @@ DATASETS = {"cifar100": "CIFAR-100", "omniglot": "Omniglot", "pacs": "PACS"}
 # Each run's label, the table that has its published figure, and whether it has that one's protocol.
 WHOLE = {
     "vit-b-best/best": ("`best` with a head of random features", None, None),
-    "vit-b/ranpac": ("`ranpac`", "ranpac", "Yes, in another class order"),
+    "vit-b-ranpac/ranpac": ("`ranpac`", "ranpac", "Yes, in another class order"),
     "vit-b-ridge/simplecil_statistics.size_10000": ("`simplecil` with a ridge head", None, "Yes"),
     "vit-b/simplecil": ("`simplecil`", "ranpac", "Yes"),
     "vit-b-papers/l2p": ("`l2p`", "pgp-5", "Yes, on other weights"),

@@ -31,7 +31,7 @@ from avl_prompts import (
     load_model,
     split_benchmark,
 )
-from avl_prompts.cli import main
+from avl_prompts.cli import main, parse
 from avl_prompts.reports.grouping import find_runs, group_runs
 from avl_prompts.storage.checkpoint import read_checkpoint
 
@@ -232,3 +232,13 @@ def test_a_run_that_its_seed_split_repeats_and_has_a_table_of_its_own(stored_run
     assert results_in(tmp_path / "again")["accuracy_matrix"] == old["accuracy_matrix"]
     main(command("split-by-seed", str(tmp_path / "both/new")))
     assert len(group_runs(find_runs([tmp_path / "both"])[0])) == 2
+
+
+def test_a_stored_comparisons_shared_schedule_still_passes_over_l2p(tmp_path):
+    methods = [{"name": n, "defined_in": None, "words": [], "flags": {}} for n in ("l2p", "single")]
+    flags = {"data": "digits", "prompts.schedule": "cosine"}
+    content = {"avl_prompts_comparison": 1, "methods": methods, "flags": flags}
+    (tmp_path / "comparison.json").write_text(json.dumps(content | {"defaults_version": 2}))
+    runs = parse(["compare", "--resume", "--out", str(tmp_path)])
+    found = [(run.run.out.parent.name, run.options["schedule"]) for run in runs]
+    assert found == [("l2p", "constant"), ("single", "cosine")]

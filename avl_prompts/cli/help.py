@@ -177,7 +177,8 @@ def _shown(value: Any) -> str:
 
 def _metavar(kind: Any) -> str:
     if len(kinds := alternatives(kind)) > 1:
-        return "|".join(_metavar(one) for one in kinds if one is not NoneType)
+        forms = [_metavar(one) for one in kinds if one is not NoneType]
+        return "|".join(form for form in forms if f"{form}..." not in forms)
     if get_origin(kind) is Literal:
         return "|".join(map(str, get_args(kind)))
     if is_list(kind):

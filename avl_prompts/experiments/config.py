@@ -39,7 +39,7 @@ class RunOptions(Options):
     out: Path = _incidental(Path())
     """The folder for the results."""
     seed: int = option(0, check=_check_seed)
-    """Seeds the run. The test images do not depend on it."""
+    """Seeds the run, but not its test images."""
     preset: Preset | None = _protocol(None, kind="indirect")
     """Fills unset options. paper: the setup of the method's authors, or that with a DINO or SAM
     backbone. small: few images and a small backbone, for a CPU."""
@@ -59,7 +59,7 @@ class RunOptions(Options):
     domains: tuple[str, ...] | None = _protocol(None)
     """The domains to learn, in order. Unset: all."""
     class_order: Literal["numpy"] | tuple[int, ...] | None = _protocol(None)
-    """numpy shuffles the classes as iCaRL does (seed 1993). A list gives all labels in order."""
+    """iCaRL's order (seed 1993), or all labels in order."""
     class_order_seed: int | None = _protocol(None)
     """Shuffle the classes or domains with this seed."""
     first_classes: int | None = _protocol(None, check=check_counts)
@@ -78,7 +78,7 @@ class RunOptions(Options):
     bit_depth: Literal[8, 10, 12, 14, 16] | None = None
     """The bits that a folder's 16-bit files really use."""
     train_list: tuple[Path, ...] | Path | None = _protocol(None, kind="incidental")
-    """Files that list the training images with their labels: lines of PATH LABEL, CSV or YAML."""
+    """Text, CSV or YAML lists of the training images."""
     test_list: tuple[Path, ...] | Path | None = _protocol(None, kind="incidental")
     """The same for the test images."""
     label: str | None = _incidental(None)
@@ -91,17 +91,17 @@ class RunOptions(Options):
     consolidate_every: int | None = option(None, kind="indirect", check=check_counts)
     """In online and task-free runs, plugins do their end-of-task work every so many steps."""
     final_only: bool = False
-    """Evaluate only at the end. Forgetting is then not measured."""
+    """Evaluate only at the end, so without forgetting."""
     analyses: bool = option(False, shapes="nothing")
     """Plot analyses of the features in TensorBoard."""
     workers: int = _incidental(0, check=check_non_negative)
     """Processes that load images."""
     cache_mb: int = _incidental(CACHE_MB)
-    """MiB of disk for caching decoded images."""
+    """MiB of disk for decoded images."""
     download_dir: Path | None = _incidental(None)
     """Where a named dataset is found or downloaded."""
     save_every: int = option(500, shapes="nothing", check=check_counts)
-    """Steps between checkpoints in a task-free run."""
+    """Steps between a stream's saves."""
     resume: bool = _incidental(False)
     """Continue the interrupted work in --out, with the settings that are stored there."""
     overwrite: bool = _incidental(False)

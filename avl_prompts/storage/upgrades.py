@@ -65,6 +65,9 @@ def upgraded_comparison(content: dict[str, Any]) -> dict[str, Any]:
     """Runs that have yet to begin get the defaults of those that have."""
     for method in content["methods"] if content["defaults_version"] < 3 else ():
         flags = content["flags"] | method["flags"] | {"method": method["name"]}
+        has_shared = content["flags"].keys() & {"prompts.schedule", "grid.prompts.schedule"}
+        if has_shared and method["name"].removesuffix("-pgp") in ("l2p", "dualprompt"):
+            method["flags"]["prompts.schedule"] = "constant"  # They did not take it.
         method["former_defaults"] = _former_defaults(content["defaults_version"], flags)
     return content
 

@@ -136,7 +136,7 @@ def test_a_comparisons_folder_names_its_runs(tmp_path):
         assert "when its first task ends" not in str(error.value)
     for folder, cause in (
         ("naive", "when its first task ends"),
-        ("naive/seed0", "Baselines"),
+        ("naive/seed0", "when its first task ends"),
         ("x", "not exist"),
     ):
         with pytest.raises(FileNotFoundError, match=cause):

@@ -210,7 +210,7 @@ def test_an_earlier_run_is_kept_until_a_replacement_has_finished(run, out):
         (["--baseline.mem-size", "9"], "does not take --baseline.mem-size"),
         (["--first-classes", "11"], "Cannot keep 11 of the 10 classes"),
         (["--validation", "--train-per-class", "999"], "no training image left"),
-        (["--test-list", "list.txt"], "given only for imagenet-r"),
+        (["--test-list", "list.txt"], "no image files for a list"),
         (["--epochs", "1.5"], "epochs must be a whole number"),
         (["--scenario", "online", "--epochs", "2"], "is a single pass"),
         (["--scenario", "online", "--consolidate-every", "2"], "nothing to consolidate"),

@@ -1,6 +1,7 @@
 import json
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import BASELINE_NAMES
@@ -142,9 +143,9 @@ def test_every_published_figure_has_a_command_on_its_own_protocol():
     for cell in {(c.method, c.options, c.scenario, c.preset): c for c in published()}.values():
         stream = f"--data {cell.data} --scenario {cell.scenario} --tasks {cell.tasks}"
         settings, _ = resolved(f"{cell.method} {cell.options} {stream} --preset {cell.preset}")
-        assert cell.shares_protocol(
-            vars(settings.run) | {"image_size": 224, "method": settings.method.name}
-        )
+        record = vars(settings.run) | {"image_size": 224, "method": settings.method.name}
+        unknown = {"classes": [], "task_test_images": None, "train_images": None}
+        assert cell.shares_protocol(SimpleNamespace(settings=record, **unknown))
 
 
 def test_a_shared_option_tunes_plugins_and_one_in_quotes_adds_them():

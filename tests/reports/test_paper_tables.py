@@ -92,7 +92,7 @@ def test_a_folder_with_all_of_cifar100_gets_its_published_rows():
         (protocol,) = group_runs({ROOT: run})
         return [row.accuracy for row in rows_of(protocol)[1:]]
 
-    run = Results.read(RECORDS / "vit-b/ranpac/seed0/results.json")
+    run = Results.read(RECORDS / "vit-b-ranpac/ranpac/seed0/results.json")
     run = replace(run, settings=run.settings | {"data": "/sets/c100"})
     assert published(run) == published(replace(run, train_images=50_000)) == [92.2]
     assert published(replace(run, train_images=5000)) == []

@@ -58,7 +58,8 @@ def stream_of(*parts):
         (SinglePrompt, {"num_classes": 0}, "num_classes"),
         (SinglePrompt, {"train_epochs": 0}, "train_epochs"),
         (SinglePrompt, {"lr": 0}, "lr"),
-        (SinglePrompt, {"optimizer": "adam"}, "must build an optimizer"),
+        (SinglePrompt, {"optimizer": 0.9}, "must build an optimizer"),
+        (SinglePrompt, {"optimizer": "lion"}, "optimizer must be one of"),
         (SinglePrompt, {"train_epoch": 1}, "train_epoch"),
     ],
 )
