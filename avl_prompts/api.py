@@ -130,7 +130,7 @@ def compare(
     flags = _flags(data, out=out, config=config, **options)
     plan, parts = plan_comparison(entries, flags), {"loggers": loggers}
     for kind, own in (("plugins", plugins), ("metrics", metrics)):
-        parts[kind] = own if callable(own) else partial(_copies, own)
+        parts[kind] = own if callable(own) or not own else partial(_copies, own)
     plan[:] = [replace(config, parts=parts) for config in plan]
     return show_comparison(plan)
 

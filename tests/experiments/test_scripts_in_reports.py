@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import timing_metrics
 from avalanche.training.plugins import LwFPlugin
 from helpers import ACCURACY, FORGETTING, OwnModule, colour_benchmark, naive
@@ -122,3 +123,12 @@ def test_a_label_names_a_finished_run_without_repeating_it(backbone_name):
     # A pool of 10 prompts of 5 tokens with their keys and two counters, and the head.
     assert first.state_bytes == 4 * (10 * 6 * 32 + 10 * 33) + 2 * 8 * 10
     assert first.peak_training_bytes > 1e8
+
+
+def test_a_plugin_that_a_methods_constructor_passes_is_no_addition(backbone_name):
+    class Own(L2P):
+        def __init__(self, **options):
+            super().__init__(plugins=[SupervisedPlugin()], **options)
+
+    (results,) = avl_prompts.compare([Own], backbone=backbone_name, out="out", **DATA).values()
+    assert "additions" not in results.settings
