@@ -66,13 +66,17 @@ class Baseline(Strategy):
             self.network.backbone.hold(self.mb_x, keep_patches=self.options.keep_patches)
             return self.model(self.mb_x)
 
+    @property
+    def _kind(self) -> str:
+        """The name of the baseline that it is, or derives from."""
+        return next(base for base in type(self).__mro__ if base.__module__ == __name__).__name__
+
     def own_state(self) -> dict[str, Any]:
-        kind = next(base for base in type(self).__mro__ if base.__module__ == __name__)
-        return {"baseline": kind.__name__, "memory": self._memory()}
+        return {"baseline": self._kind, "memory": self._memory()}
 
     def load_own_state(self, state: dict[str, Any]) -> None:
-        if state.get("baseline") != (own := Baseline.own_state(self)["baseline"]):
-            raise ValueError(f"The checkpoint is {state.get('baseline')}'s, and this is {own}")
+        if (saved := state.get("baseline")) != self._kind:
+            raise ValueError(f"The checkpoint is {saved}'s, and this is {self._kind}")
         self._remember(state["memory"])
 
     def unsaved_parts(self) -> list[str]:

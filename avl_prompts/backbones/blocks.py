@@ -104,7 +104,7 @@ def block_activations(
     normed, attn = block.norm1(x), block.attn
     if edit.prefix is not None:
         q, k, _ = _attention_inputs(block, normed, edit, rows, rope)
-        weights = (q.float() @ k.float().mT * attn.scale).softmax(dim=-1)
+        weights = _attention_weights(attn, q, k)
         yield "keys", q
         yield "values", weights[..., : edit.prefix.keys.shape[-2]]
     inputs = {"q": normed[:, rows], "k": normed, "v": normed}
@@ -157,8 +157,12 @@ def _token_activations(
     # A head's queries are first reduced to as many rows as they have columns.
     queries = torch.linalg.qr(as_float64(q.transpose(0, 1).flatten(1, 2)), mode="r").R
     yield "tokens", queries @ keys.repeat_interleave(len(queries) // len(keys), dim=0)
-    weights = (q.float() @ k.float().mT * attn.scale).softmax(dim=-1)
+    weights = _attention_weights(attn, q, k)
     yield "token_weights", weights[..., first : first + rows.start]
+
+
+def _attention_weights(attn: Any, q: Tensor, k: Tensor) -> Tensor:
+    return (q.float() @ k.float().mT * attn.scale).softmax(dim=-1)
 
 
 def _after_attention(

@@ -319,14 +319,13 @@ def _readable_names(dataset: str, folder: Path, classes: list[str]) -> list[str]
     """The names of a dataset's class folders in words."""
     if dataset == "cub200":
         return [_first_synonym(name.partition(".")[2] or name) for name in classes]
-    words = (
-        ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
-        if dataset == "imagenet-r"
-        else {}
-    )
-    assert isinstance(words, dict)
-    own = folder / ("README.txt" if words else "words.txt")  # Many copies have lost the first.
-    words = words | dict(_read_pairs(own) if own.exists() or not words else ())
+    if dataset == "tiny-imagenet":
+        words = dict(_read_pairs(folder / "words.txt"))
+    else:
+        info = ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
+        assert isinstance(info, dict)
+        readme = folder / "README.txt"  # The archive's own names. Many copies have lost the file.
+        words = info | dict(_read_pairs(readme) if readme.exists() else ())
     return [_first_synonym(words.get(name, name)) for name in classes]
 
 

@@ -119,7 +119,8 @@ def _from_yaml(text: str, file: Path) -> Iterator[Entry]:
 def _from_csv(text: str, file: Path) -> Iterator[Entry]:
     """Titles and a header may stand above the first row that names an image file."""
     text = re.sub(r"(?i)\Asep=.", "", text)  # Excel's note of its separator.
-    separator = max(",;\t", key=lambda own: sum(own in line for line in text.splitlines()[:50]))
+    first_lines = text.splitlines()[:50]
+    separator = max(",;\t", key=lambda own: sum(own in line for line in first_lines))
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]

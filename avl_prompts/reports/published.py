@@ -70,7 +70,8 @@ class Published:
         """The whole of the same dataset, in the same stream, on the same kind of backbone."""
         settings = run.settings
         return (
-            (settings["method"], _whole_dataset(run)) == (self.method, self.data)
+            settings["method"] == self.method
+            and _whole_dataset(run) == self.data
             and settings["scenario"] == self.scenario
             and (settings["tasks"] == self.tasks or not SCENARIOS[self.scenario].has_tasks)
             and _kind(settings["backbone"]) == _kind(self._option("--backbone") or self.preset)

@@ -114,8 +114,9 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         return {"model": self.network, "criterion": TaskLoss(self.classes)}
 
     def _with_option_plugins(self, plugins: list[Any]) -> list[Any]:
-        options, kinds = self.options, {name: imported(PLUGINS[name][1]) for name in PLUGINS}
-        for name, kind in kinds.items():
+        options = self.options
+        for name in (*options.USELESS_PLUGINS, *options.PLUGINS):
+            kind = imported(PLUGINS[name][1])
             is_there = any(isinstance(plugin, kind) for plugin in plugins)
             if is_there and name in options.USELESS_PLUGINS:
                 raise ValueError(f"{type(self).__name__} has nothing for {kind.__name__} to act on")
