@@ -62,8 +62,7 @@ class Baseline(Strategy):
     def forward(self) -> torch.Tensor:
         if not self.is_training:
             return self._masked_logits(self.model(self.mb_x))
-        with self.network.backbone.store.holding(None):
-            self.network.backbone.hold(self.mb_x, keep_patches=self.options.keep_patches)
+        with self._holding_minibatch():
             return self.model(self.mb_x)
 
     @property

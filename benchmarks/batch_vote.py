@@ -57,10 +57,10 @@ def main(run: Path, /, device: str = "auto") -> None:
         of_task = order[torch.isin(labels[order], torch.tensor(classes))]
         for rows in of_task.split(_BATCHES_AT_ONCE * size):
             x = model.backbone.preprocess(torch.stack([test[row][0] for row in rows.tolist()]))
-            model.backbone.hold(x)
-            own = model.selection(x)
-            for name, selection in (("by_image", own), ("by_vote", vote := voted(own, size))):
-                counts[name] += int((predicted(model, x, selection).cpu() == labels[rows]).sum())
+            with model.backbone.store.holding(x):
+                vote = voted(own := model.selection(x), size)
+                for name, chosen in (("by_image", own), ("by_vote", vote)):
+                    counts[name] += int((predicted(model, x, chosen).cpu() == labels[rows]).sum())
             counts["overruled"] += int((own != vote).any(dim=1).sum())
     print(json.dumps({name: 100 * count / len(labels) for name, count in counts.items()}))
 

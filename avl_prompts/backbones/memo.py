@@ -35,7 +35,9 @@ class FeatureStore:
     """
 
     def __init__(self) -> None:
-        self.hold(None)
+        self._batch: Tensor | None = None
+        self._version = 0
+        self._results: dict[str, Any] = {}
         self.set_task(None)
         self.test_bytes = 0
         self._test_limit = 0.0
@@ -45,20 +47,22 @@ class FeatureStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return FeatureStore, ()
 
-    def hold(self, batch: Tensor | None, query: Tensor | None = None) -> None:
-        """Keep results for this tensor, until it is changed in place or another is held."""
+    @contextmanager
+    def holding(
+        self, batch: Tensor | None, query: Tensor | None = None, rows: Tensor | None = None
+    ) -> Iterator[None]:
+        """Within it, keep the results for this tensor, unless it is changed in place.
+
+        A `query` that is given is not computed. With `rows`, a pass reads only those of each
+        image's tokens, while its query is still that of all.
+        """
+        previous = self._batch, self._version, self._results
         # An inference tensor does not count its changes, and a graph cannot be used twice.
         usable = batch is not None and not batch.is_inference() and not batch.requires_grad
         self._batch = batch if usable else None
-        self._version = None if self._batch is None else self._batch._version
-        self._results = {} if query is None else {"query": query}
-
-    @contextmanager
-    def holding(self, batch: Tensor | None, query: Tensor | None = None) -> Iterator[None]:
-        """Like `hold`, but restores the previous batch on exit."""
-        previous = self._batch, self._version, self._results
+        self._version = 0 if self._batch is None else self._batch._version
+        self._results = {"query": query, "rows": rows}
         try:
-            self.hold(batch, query)
             yield
         finally:
             self._batch, self._version, self._results = previous
@@ -67,7 +71,7 @@ class FeatureStore:
         """`compute(batch)`, which runs only once for the held batch."""
         if not self._holds(batch):
             return compute(batch)
-        if name not in self._results:
+        if self._results.get(name) is None:
             self._results[name] = compute(batch)
         return self._results[name]
 

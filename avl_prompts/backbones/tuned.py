@@ -12,7 +12,7 @@ from avl_prompts.backbones.frozen import probe_image
 from avl_prompts.backbones.loading import load_vit, warn_if_slow
 from avl_prompts.backbones.memo import FeatureStore
 from avl_prompts.backbones.preprocess import preprocess_for
-from avl_prompts.backbones.tokens import draw_rows, keeping_rows
+from avl_prompts.backbones.tokens import keeping_rows
 
 
 class TunedViT(nn.Module):
@@ -62,13 +62,6 @@ class TunedViT(nn.Module):
             torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32),
         ):
             return self.vit.forward_head(self.vit.forward_features(x), pre_logits=True).float()
-
-    def hold(self, images: Tensor, query: Tensor | None = None, keep_patches: float = 1.0) -> None:
-        """Make passes over this tensor read one random share of its patches."""
-        self.store.hold(images)
-        if keep_patches < 1:
-            rows = draw_rows(self.vit, images, keep_patches)
-            self.store.get("rows", images, lambda _: rows)
 
     def cast(self, dtype: torch.dtype) -> None:
         self.dtype = dtype

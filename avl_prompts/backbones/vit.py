@@ -25,13 +25,7 @@ from avl_prompts.backbones.frozen import Frozen, probe_image
 from avl_prompts.backbones.loading import load_vit, use_activation, warn_if_slow
 from avl_prompts.backbones.memo import FeatureStore
 from avl_prompts.backbones.preprocess import preprocess_for
-from avl_prompts.backbones.tokens import (
-    Rotary,
-    draw_rows,
-    of_layer,
-    take_rows,
-    take_rows_with_positions,
-)
+from avl_prompts.backbones.tokens import Rotary, of_layer, take_rows, take_rows_with_positions
 from avl_prompts.checks import check_choice
 from avl_prompts.config.training import DEFAULT_BACKBONE
 
@@ -108,28 +102,13 @@ class FrozenViT(Frozen):
 
     def embed(self, images: Tensor) -> Tensor:
         """The images' class, register and patch tokens, with positions: (batch, tokens, width)."""
-        return self.store.get("kept", images, self._all_tokens)
+        return self.store.get("kept", images, lambda x: self._kept(x, self._all_tokens(x)))
 
     def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens of `embed`, and the query: the pooled feature of the unprompted backbone."""
         tokens = self._all_tokens(images)
         query = self.store.get("query", images, lambda _: self(tokens.detach()))
-        return self.store.get("kept", images, lambda _: tokens), query
-
-    def hold(
-        self, images: Tensor | None, query: Tensor | None = None, keep_patches: float = 1.0
-    ) -> None:
-        """Compute this tensor's tokens and query at most once, until another is held.
-
-        A `query` that is given is not computed at all. `embed` gives a random share
-        `keep_patches` of this batch's patches, while its query is that of all.
-        """
-        self.store.hold(images, query)
-        if images is not None and keep_patches < 1:
-            tokens = self._all_tokens(images)
-            rows = draw_rows(self.vit, images, keep_patches)
-            kept = (take_rows if self.rotary is None else take_rows_with_positions)(tokens, rows)
-            self.store.get("kept", images, lambda _: kept)
+        return self.store.get("kept", images, lambda x: self._kept(x, tokens)), query
 
     def setup(self) -> Hashable:
         """A value that changes if the backbone is moved, changed or set up differently."""
@@ -199,6 +178,11 @@ class FrozenViT(Frozen):
 
     def _all_tokens(self, images: Tensor) -> Tensor:
         return self.store.get("tokens", images, self._embed)
+
+    def _kept(self, images: Tensor, tokens: Tensor) -> Tensor:
+        if (rows := self.store.held(images, "rows")) is None:
+            return tokens
+        return (take_rows if self.rotary is None else take_rows_with_positions)(tokens, rows)
 
     def _embed(self, images: Tensor) -> Tensor:
         patches = self.vit.patch_embed(self.preprocess.normalised(images).to(self.dtype))

@@ -18,8 +18,7 @@ from avl_prompts.deploy.classifier import Classifier
 from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import as_head
 from avl_prompts.heads.cosine import NearestMean
-from avl_prompts.models.feature_model import solved_head
-from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
+from avl_prompts.models.prompt_model import PromptModel, build_prompt_model, solved_head
 from avl_prompts.text import printable
 
 Task = int | Literal["all"] | None

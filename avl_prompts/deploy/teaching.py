@@ -21,7 +21,7 @@ from avl_prompts.deploy.classifier import Classifier, map_files
 from avl_prompts.deploy.loading import build_classifier
 from avl_prompts.deploy.saved import SavedModel
 from avl_prompts.heads.base import Head, as_head
-from avl_prompts.models.feature_model import solved_head
+from avl_prompts.models.prompt_model import solved_head
 from avl_prompts.storage.files import LOCK, sole_writer
 from avl_prompts.text import printable
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from avl_prompts.heads.base import as_head
 from avl_prompts.heads.solved import SolvedHead
-from avl_prompts.models.feature_model import learning
+from avl_prompts.models.prompt_model import learning
 from avl_prompts.models.versions import Version
 
 

@@ -1,8 +1,12 @@
 """The base of every prompt method's model: a frozen backbone, what prompts it, and a head."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
+from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
@@ -11,18 +15,37 @@ from avl_prompts.backbones.edits import Edit
 from avl_prompts.backbones.frozen import Frozen, identify
 from avl_prompts.backbones.tuned import TunedViT
 from avl_prompts.backbones.vit import FrozenViT
+from avl_prompts.checks import check_counts
+from avl_prompts.config.plugins import StatisticsOptions
 from avl_prompts.config.training import PromptOptions
-from avl_prompts.heads.base import as_head
+from avl_prompts.heads.base import Head, as_head
+from avl_prompts.heads.solved import SolvedHead, training_logits
+from avl_prompts.heads.statistics import ClassStatistics, check_memory
 from avl_prompts.models.blocks import LayerTokens, LowRankChanges, Prefixes, PromptTokens
-from avl_prompts.models.feature_model import FeatureModel, linear_head
 from avl_prompts.models.protocol import Prompt
 from avl_prompts.models.versions import grown
 
 if TYPE_CHECKING:
     from avl_prompts.passes import ImageSet
 
+_learner: ContextVar[str | None] = ContextVar("learner", default=None)
 
-class PromptModel(FeatureModel):
+
+@contextmanager
+def learning(identity: str | None) -> Iterator[None]:
+    """Within it, the model with this `identity` and its copies give the logits that the loss reads.
+
+    EWC, LwF and users' plugins call `model(x)` for those, in either module mode and on deep copies.
+    A flag on the model would stay set in a copy that outlives the training.
+    """
+    token = _learner.set(identity)
+    try:
+        yield
+    finally:
+        _learner.reset(token)
+
+
+class PromptModel(nn.Module):
     """The base class of a prompt method's model: a frozen backbone, prompts and a head.
 
     A subclass builds its learned parts, and overrides `edits` or `tokens`.
@@ -39,6 +62,7 @@ class PromptModel(FeatureModel):
     """
 
     backbone: FrozenViT
+    head: Any
     uses_query = False
     """Whether inference reads the unprompted backbone's feature, which evaluation then caches."""
     finishing_changes_predictions = True
@@ -55,9 +79,10 @@ class PromptModel(FeatureModel):
 
     def __init__(self, backbone: FrozenViT, head: int | nn.Module, options: PromptOptions) -> None:
         super().__init__()
+        self.identity = uuid4().hex
         self.backbone = backbone
         self.options = options
-        self.head = head if isinstance(head, nn.Module) else linear_head(backbone.width, head)
+        self.head = head if isinstance(head, nn.Module) else _linear_head(backbone.width, head)
 
     @classmethod
     def build(
@@ -74,6 +99,17 @@ class PromptModel(FeatureModel):
     def trains_on_fixed_queries(self) -> bool:
         """Whether a step's queries are those of the unaugmented images, computed once per task."""
         return False
+
+    @property
+    def trained_head(self) -> Any:
+        """The head that gradients train, whether or not a solved one predicts."""
+        return self.head.trained if isinstance(self.head, SolvedHead) else self.head
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits of all classes, unmasked. Plugins that call it in training get the loss's."""
+        if _learner.get() == self.identity:
+            return self.training_logits(self.features(x))
+        return self.head(self.head_input(x))
 
     def edits(self, x: Tensor) -> Mapping[int, Edit]:
         """The changes to the backbone's layers for the images `x`."""
@@ -96,6 +132,16 @@ class PromptModel(FeatureModel):
                 these, unless an override leaves this argument out.
         """
         return self.backbone(self.backbone.embed(x), self.edits(x), self.tokens(x), layers)
+
+    def head_input(self, x: Tensor, *experience: Tensor | None) -> Tensor:
+        """`features`, followed by those of any inner layers that the head reads."""
+        layers = self.head.layers if isinstance(self.head, Head) else ()
+        inner: Any = {"layers": layers} if layers else {}
+        return self.features(x, *experience, **inner)
+
+    def training_logits(self, features: Tensor) -> Tensor:
+        """The head's output in a training step."""
+        return training_logits(self.head, features)
 
     def training_features(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """The features for a training step, and the method's own term of the loss."""
@@ -165,6 +211,14 @@ class PromptModel(FeatureModel):
             raise ValueError(f"The checkpoint does not fit the model: {error}") from error
 
 
+def _linear_head(width: int, num_classes: int) -> nn.Linear:
+    check_counts(num_classes=num_classes)
+    head = nn.Linear(width, num_classes)
+    nn.init.normal_(head.weight, std=0.02)
+    nn.init.zeros_(head.bias)
+    return head
+
+
 def _as_first_task(name: str) -> str:
     return re.sub(r"\.tasks\.\d+\.", ".tasks.0.", name)
 
@@ -189,3 +243,37 @@ def build_prompt_model(
             if isinstance(module, Frozen | TunedViT):
                 module.cast(dtype)
     return result
+
+
+def solved_head(
+    model: nn.Module,
+    trained: nn.Module,
+    shape: tuple[int, int],
+    options: StatisticsOptions,
+    device: torch.device | None,
+) -> SolvedHead:
+    """An empty solved head, to stand in the place of the model's head `trained`.
+
+    `shape` is the width of the features and the number of classes. `device` is where the head will
+    be solved, which must have the memory for that. With None, it only has to predict.
+    """
+    has_layers = (
+        isinstance(model, PromptModel)
+        and options.head == "head"
+        and "layers" in inspect.signature(model.features).parameters
+    )
+    backbone: Any = model.backbone if has_layers else None
+    layers, random_only = options.inner_layers, options.features == "random"
+    if layers and not has_layers:
+        raise ValueError(
+            "inner_layers needs a PromptModel whose method `features` takes `layers`, and "
+            f"{type(model).__name__} is none"
+        )
+    if layers is None and has_layers and not random_only:
+        layers = (7 * backbone.depth // 12, 10 * backbone.depth // 12)
+    layers = tuple(sorted(set(layers or ())))
+    widths = [shape[0], *([backbone.width] * len(backbone.taps(layers)) if layers else ())]
+    if device is not None:
+        check_memory(options.size + (0 if random_only else sum(widths)), device)
+    statistics = ClassStatistics(widths, shape[1], options.size, options.seed, random_only)
+    return SolvedHead(trained, statistics.to(device), layers)

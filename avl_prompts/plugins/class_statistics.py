@@ -12,8 +12,8 @@ from avl_prompts.data.experiences import is_online
 from avl_prompts.distributed import shard_of
 from avl_prompts.heads.solved import SolvedHead
 from avl_prompts.heads.statistics import ClassStatistics
-from avl_prompts.models.feature_model import FeatureModel, solved_head
 from avl_prompts.models.probing import HeadInput, evaluating, find_head, head_inputs
+from avl_prompts.models.prompt_model import PromptModel, solved_head
 from avl_prompts.models.versions import Version, current_version, has_moved
 from avl_prompts.passes import ImageSet, store_of
 from avl_prompts.plugins.base import StatefulPlugin, as_if_ended
@@ -167,7 +167,7 @@ class ClassStatisticsPlugin(StatefulPlugin):
         return aside if aside is not None and aside.trained is head else None
 
     def _step_aside(self, model: nn.Module) -> None:
-        if not isinstance(model, FeatureModel):
+        if not isinstance(model, PromptModel):
             self._set_aside = self._solved_head(model)
             if self._set_aside is not None:
                 model.set_submodule(self.options.head, self._set_aside.trained)

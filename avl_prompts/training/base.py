@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,14 +17,14 @@ from avl_prompts import distributed
 from avl_prompts.avalanche_support.support import adapt_parts, check_parts, needs_attributes
 from avl_prompts.backbones.hardware import resolve_device, resolve_dtype, to_device, using_device
 from avl_prompts.backbones.preprocess import Augment
+from avl_prompts.backbones.tokens import draw_rows
 from avl_prompts.config.training import OptimizerKind, TrainingOptions
 from avl_prompts.data.experiences import is_online, with_attributes
 from avl_prompts.data.loader import BatchLoader
 from avl_prompts.data.reader import ImageReader
 from avl_prompts.data.transforms import CropAndFlip
 from avl_prompts.evaluation.evaluator import collect_metrics, make_evaluator, silent_evaluator
-from avl_prompts.models.feature_model import learning
-from avl_prompts.models.prompt_model import PromptModel, build_prompt_model
+from avl_prompts.models.prompt_model import PromptModel, build_prompt_model, learning
 from avl_prompts.optimizers import (
     OptimizerState,
     add_groups,
@@ -438,8 +439,19 @@ class Strategy(_Template):
         super()._before_forward(**kwargs)
         self._claim_optimizer_state()
 
+    def _holding_minibatch(self) -> AbstractContextManager[None]:
+        """Within it, all passes over the minibatch share their patches, tokens and queries."""
+        backbone, x, share = self.network.backbone, self.mb_x, self.options.keep_patches
+        with distributed.own_random_state(self.device, -1 - self.clock.train_iterations):
+            rows = draw_rows(backbone.vit, x, share) if share < 1 else None
+        return backbone.store.holding(x, backbone.store.held(x), rows)
+
     def criterion(self) -> Tensor:
-        return super().criterion() if self.is_training else self._eval_loss
+        if self.is_training:
+            return super().criterion()
+        # The loss also covers an image's own class, so that it is finite for tasks yet to come.
+        mask = self._evaluation_mask().scatter(1, self.mb_y[:, None], True)
+        return masked_cross_entropy(self.unmasked_output, self.mb_y, mask)
 
     def backward(self) -> None:
         """In fp16 the loss is scaled, and the gradients are unscaled before plugins see them."""
@@ -502,12 +514,12 @@ class Strategy(_Template):
             if isinstance(plugin, BiCPlugin):
                 logits = plugin.bias_forward(logits)
         self.unmasked_output = logits
-        mask = self.classes.evaluation_mask(self._known_tasks()).expand_as(logits)
-        # The loss also covers an image's own class, so that it is finite for tasks yet to come.
-        own = mask.scatter(1, self.mb_y[:, None], True)
-        self._eval_loss = masked_cross_entropy(logits, self.mb_y, own)
-        self._watch(self._eval_loss)
-        return logits.masked_fill(~mask, -torch.inf)
+        logits = logits.masked_fill(~self._evaluation_mask(), -torch.inf)
+        self._watch(logits.amax(dim=1))
+        return logits
+
+    def _evaluation_mask(self) -> Tensor:
+        return self.classes.evaluation_mask(self._known_tasks()).expand_as(self.unmasked_output)
 
     def _watch(self, value: Tensor) -> None:
         """Note on the device whether `value` is finite."""

@@ -203,18 +203,18 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         self.loss, self.mb_method_loss = self._make_empty_loss(), 0.0
 
         self._before_forward(**kwargs)
-        self._choose_patches()
-        self.mb_output = self.forward()
-        self._after_forward(**kwargs)
-        self.loss += self.criterion()
+        with self._holding_minibatch():  # The images, as the plugins have left them.
+            self.mb_output = self.forward()
+            self._after_forward(**kwargs)
+            self.loss += self.criterion()
 
-        self._before_backward(**kwargs)
-        self.backward()
-        self._after_backward(**kwargs)
+            self._before_backward(**kwargs)
+            self.backward()
+            self._after_backward(**kwargs)
 
-        self._before_update(**kwargs)
-        self.optimizer_step()
-        self._after_update(**kwargs)
+            self._before_update(**kwargs)
+            self.optimizer_step()
+            self._after_update(**kwargs)
 
     def forward(self) -> Tensor:
         """The minibatch's logits. In evaluation, those of classes that do not compete are -inf."""
@@ -222,8 +222,10 @@ class PromptTemplate(Strategy, SupervisedTemplate):
         if self.is_training:
             counted = model.counters if model.training else ()
             with self.shard.counting([model.get_buffer(name) for name in counted]):
-                features, self.mb_method_loss = model.training_features(self.mb_x)
-            return model.training_logits(features)
+                features, loss = model.training_features(self.mb_x)
+            # A plugin's pass that stops at the head leaves the step's own term as it is.
+            logits, self.mb_method_loss = model.training_logits(features), loss
+            return logits
         kept = model.backbone.store.held(self.mb_x, "features")
         features = self._head_input(self.mb_x) if kept is None else kept
         return self._masked_logits(self._for_metrics(model.head(features)))
@@ -305,12 +307,6 @@ class PromptTemplate(Strategy, SupervisedTemplate):
             for _ in task.map(lambda x: backbone.embed_and_query(x)[1:]):
                 pass
         return backbone.store.task_queries(loader.indices)
-
-    def _choose_patches(self) -> None:
-        """Hold the images as the plugins left them, so that all passes read the same patches."""
-        backbone, x = self.model.backbone, self.mb_x
-        with distributed.own_random_state(self.device, -1 - self.clock.train_iterations):
-            backbone.hold(x, backbone.store.held(x), self.options.keep_patches)
 
     def _share_gradients(self) -> None:
         if self.shard.ranks > 1:

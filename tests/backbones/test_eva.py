@@ -14,6 +14,7 @@ from avl_prompts import L2P, Edit, FrozenViT, LowRankChanges, Prefix, load_model
 from avl_prompts.backbones import blocks
 from avl_prompts.backbones.frozen import identify
 from avl_prompts.backbones.loading import load_vit
+from avl_prompts.backbones.tokens import draw_rows
 from avl_prompts.backbones.tuned import TunedViT
 
 EVA02, DINOV3 = "eva02_tiny_patch14_224", "vit_small_patch16_dinov3_qkvb"
@@ -138,13 +139,17 @@ def test_low_rank_changes_and_an_adapter_equal_timm_with_them(name):
     assert_close({key: found[key] for key in met}, met, **CLOSE)
 
 
+def keeping(backbone, share):
+    return backbone.store.holding(X, rows=draw_rows(backbone.vit, X, share))
+
+
 @pytest.mark.parametrize("name", [EVA02, DINOV3, MIXED])
 @pytest.mark.parametrize("images_per_part", [3, 2])
 def test_kept_patches_keep_their_rotation(name, images_per_part, monkeypatch):
     eva, prompts = tiny_eva(name), torch.randn(3, 2, 32)
     frozen = FrozenViT(eva)
-    frozen.hold(X, keep_patches=0.5)
-    kept, query = frozen.embed_and_query(X)
+    with keeping(frozen, 0.5):
+        kept, query = frozen.embed_and_query(X)
     monkeypatch.setattr(blocks, "_NUMBERS_PER_THREAD", images_per_part * (kept.shape[1] + 2) * 32)
     patches = kept_patches(eva, X, kept)
     assert patches.shape == (3, 4)
@@ -156,11 +161,13 @@ def test_kept_patches_keep_their_rotation(name, images_per_part, monkeypatch):
 def test_tokens_whose_places_are_unknown_are_refused():
     eva = tiny_eva(DINOV3)
     frozen = FrozenViT(eva)
-    frozen.hold(X, keep_patches=0.5)
-    with pytest.raises(ValueError, match="got 9 tokens where an image has 14"):
+    with (
+        keeping(frozen, 0.5),
+        pytest.raises(ValueError, match="got 9 tokens where an image has 14"),
+    ):
         frozen(frozen.embed(X).clone())
-    frozen.hold(X, keep_patches=0.99)
-    assert_close(frozen(frozen.embed(X).clone()), eva(X), **CLOSE)
+    with keeping(frozen, 0.99):
+        assert_close(frozen(frozen.embed(X).clone()), eva(X), **CLOSE)
 
 
 @pytest.mark.parametrize("name", [EVA02, DINOV3, MIXED])
@@ -168,8 +175,7 @@ def test_a_tuned_model_keeps_patches_with_their_rotation(name):
     eva, kept = tiny_eva(name), []
     tuned = TunedViT(eva, image_size=None, dtype=torch.float32, test_crop=1.0)
     tuned.vit.norm_pre.register_forward_hook(lambda _, __, output: kept.append(output))
-    with tuned.store.holding(None):
-        tuned.hold(X, keep_patches=0.5)
+    with keeping(tuned, 0.5):
         features = tuned(X)
     patches = kept_patches(eva, X, kept[0])
     assert patches.shape == (3, 4)

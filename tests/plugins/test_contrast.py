@@ -162,6 +162,16 @@ def test_with_no_weight_training_is_as_without_the_plugin(method):
     assert same_weights(*states)
 
 
+def test_the_previous_prompts_pass_leaves_the_steps_own_key_loss():
+    before, after = [], []
+    hooks = Hooks(
+        after_forward=lambda strategy: before.append(strategy.mb_method_loss),
+        after_backward=lambda strategy: after.append(strategy.mb_method_loss),
+    )
+    make(L2P, plugins=[PromptContrastPlugin(), hooks]).train(colour_benchmark().train_stream[:2])
+    assert torch.equal(torch.stack(before), torch.stack(after))
+
+
 @pytest.mark.parametrize(("method", "own"), [(SinglePrompt, 1), (L2P, 2), (DualPrompt, 2)])
 def test_a_step_costs_one_more_pass_without_gradients_and_inference_none(method, own):
     plugin, stream, passes = PromptContrastPlugin(), colour_benchmark().train_stream, []
