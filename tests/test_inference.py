@@ -1,6 +1,8 @@
 import csv
+import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -68,5 +70,10 @@ def test_predict_labels_files_and_names_those_it_cannot_read(backbone_name, tmp_
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert len(rows) == 40
     assert all(row["class"] == Path(row["image"]).parent.name.replace("=", "'=") for row in rows)
+    reader, writer = os.pipe()
+    os.close(reader)  # As `head` does.
+    with os.fdopen(writer, "w") as pipe, redirect_stdout(pipe), pytest.raises(SystemExit) as stop:
+        main(["predict", str(tmp_path / "o"), str(tmp_path / "data/yellow")])
+    assert stop.value.code == 1
     with pytest.raises(SystemExit, match="holds no checkpoint"):
         main(["predict", str(tmp_path / "data"), str(tmp_path / "data")])

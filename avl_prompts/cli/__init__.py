@@ -39,7 +39,11 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         with _sigterm_interrupts():
             _dispatch(args)
+            sys.stdout.flush()
     except (ValueError, OSError, FloatingPointError) as error:
+        if isinstance(error, BrokenPipeError) and args[0] not in _TRAINING:  # As after `| head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the last flush.
+            sys.exit(1)
         sys.exit(f"avl-prompts: error: {error}")
     except KeyboardInterrupt as stop:
         if os.environ.get("RANK", "0") == "0":

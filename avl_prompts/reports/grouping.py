@@ -81,8 +81,8 @@ def group_runs(runs: Mapping[Path, Results], mean_over_orders: bool = False) -> 
     namesakes, found = Counter(name for name, _ in protocols), []
     for (name, images), members in protocols.items():
         protocol = _protocol(members)
-        caption = f"{protocol.caption}, images={images}"
-        found.append(replace(protocol, caption=caption) if namesakes[name] > 1 else protocol)
+        facts = [*protocol.facts, f"images={images}"]
+        found.append(replace(protocol, facts=facts) if namesakes[name] > 1 else protocol)
     return found
 
 
@@ -172,8 +172,8 @@ def _protocol(runs: Mapping[Path, Results]) -> Protocol:
         variants.append(
             Variant(label_of(settings, own, owns, usual), group, (name or title) + details)
         )
-    orders = Protocol("", variants).orders
-    return Protocol(", ".join([_caption(members[0][0], usual, len(orders)), *exceptions]), variants)
+    orders = Protocol((), variants).orders
+    return Protocol([*_facts(members[0][0], usual, len(orders)), *exceptions], variants)
 
 
 def _check_same_images(runs: Mapping[Path, Results]) -> None:
@@ -193,7 +193,7 @@ def _own(run: Results) -> dict[str, Any]:
     return flatten({name: value for name, value in run.settings.items() if name not in _UNSEEN})
 
 
-def _caption(run: Results, usual: dict[str, Any], orders: int) -> str:
+def _facts(run: Results, usual: dict[str, Any], orders: int) -> list[str]:
     settings, scenario = run.settings, SCENARIOS[run.settings["scenario"]]
     parts = [
         data_name(run),
@@ -209,7 +209,7 @@ def _caption(run: Results, usual: dict[str, Any], orders: int) -> str:
         parts.insert(4, order_of(run))
     else:
         parts[4:4] = [f"{k}={settings[k]}" for k in _ORDER if settings.get(k) is not None]
-    return ", ".join(parts)
+    return parts
 
 
 def _most_common(values: list[Any]) -> Any:

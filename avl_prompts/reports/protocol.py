@@ -46,7 +46,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Protocol:
-    caption: str
+    facts: Sequence[str]
+    """The parts of its caption, beginning with the data's name."""
     variants: list[Variant]
     left_out: Sequence[Variant] = ()
     """The rows that the user did not choose. The caption and the gap to joint still count them."""
@@ -54,6 +55,10 @@ class Protocol:
     """The row that the others' paired differences are from."""
     metrics: Sequence[str] = ()
     """The columns that the user has chosen."""
+
+    @property
+    def caption(self) -> str:
+        return ", ".join(self.facts)
 
     @property
     def everyone(self) -> list[Variant]:

@@ -2,7 +2,9 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from zlib import crc32
 
@@ -84,7 +86,8 @@ class Published:
         return words[words.index(flag) + 1] if flag in words else None
 
 
-def published() -> list[Published]:
+@cache
+def published() -> Sequence[Published]:
     lines = files(__package__).joinpath("published.csv").read_text(encoding="utf-8").splitlines()
     return [
         Published(

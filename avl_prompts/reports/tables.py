@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from avl_prompts.reports.protocol import Protocol, data_name
+from avl_prompts.reports.protocol import Protocol
 from avl_prompts.reports.rows import MEASURED, DomainRow, Row, domain_rows, paired_metric, rows_of
 from avl_prompts.text import printable
 
@@ -91,7 +91,7 @@ def side_by_side(protocols: Sequence[Protocol]) -> Table:
         [tables[0].header[0], *(cell for table in tables for cell in table.header[1:])],
         joined([table.measured for table in tables]),
         joined([table.published for table in tables]),
-        [(heading, span) for heading, span in groups if span],
+        [(printable(", ".join(heading)), span) for heading, span in groups if span],
     )
 
 
@@ -99,16 +99,14 @@ def _with_few_metrics(protocol: Protocol) -> Protocol:
     return replace(protocol, metrics=protocol.metrics or ("average_accuracy", "forgetting"))
 
 
-def _headings(protocols: Sequence[Protocol]) -> list[str]:
+def _headings(protocols: Sequence[Protocol]) -> list[list[str]]:
     """What tells each protocol from the others: its data if that does, and else more."""
-    names = [data_name(protocol.variants[0].runs[0]) for protocol in protocols]
-    headings = []
-    for name, protocol in zip(names, protocols, strict=True):
-        rivals = [p.caption.split(", ") for n, p in zip(names, protocols, strict=True) if n == name]
-        own = [part for part in protocol.caption.split(", ") if not all(part in r for r in rivals)]
-        headings.append(
-            printable(", ".join([_DATASETS.get(name, name)] * (len({*names}) > 1 or not own) + own))
-        )
+    headings, has_several = [], len({protocol.facts[0] for protocol in protocols}) > 1
+    for protocol in protocols:
+        name = protocol.facts[0]
+        rivals = [other.facts for other in protocols if other.facts[0] == name]
+        own = [fact for fact in protocol.facts if not all(fact in facts for facts in rivals)]
+        headings.append([_DATASETS.get(name, name)] * (has_several or not own) + own)
     return headings
 
 
@@ -214,15 +212,15 @@ def notes_of(protocol: Protocol, explain: bool = True) -> list[str]:
 
 def joint_notes(protocols: Sequence[Protocol]) -> list[str]:
     """The notes of a table that holds them all. What they have in common is said once."""
-    parts = [protocol.caption.split(", ")[1:] for protocol in protocols]
+    parts = [protocol.facts[1:] for protocol in protocols]
     notes = [notes_of(_with_few_metrics(protocol), explain=False) for protocol in protocols]
     shared, common = (
         [s for s in own[0] if all(s in other for other in own)] for own in (parts, notes)
     )
     counts = sorted({len(variant.runs) for p in protocols for variant in p.variants})
     lines = [f"Runs per figure: {' or '.join(map(str, counts))}.", *common]
-    for heading, own, said in zip(_headings(protocols), parts, notes, strict=True):
-        rest = [part for part in own if part not in (*shared, *heading.split(", "))]
+    for facts, own, said in zip(_headings(protocols), parts, notes, strict=True):
+        heading, rest = ", ".join(facts), [part for part in own if part not in (*shared, *facts)]
         lines += [f"{heading}: {', '.join(rest)}."] * bool(rest)
         lines += [f"{heading}: {note}" for note in said if note not in common]
     return list(map(printable, lines + [f"All: {', '.join(shared)}."] * bool(shared)))

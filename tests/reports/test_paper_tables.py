@@ -12,6 +12,7 @@ from avl_prompts.experiments.results import Results
 from avl_prompts.reports.grouping import find_runs, group_runs
 from avl_prompts.reports.pictures import curves
 from avl_prompts.reports.rows import rows_of
+from avl_prompts.reports.tables import side_by_side
 
 RECORDS = ROOT / "benchmarks/results"
 SCORES = {"single": [50.0, 60.0, 70.0], "contrastive": [51.0, 60.5, 72.0], "l2p": [40.0, 45.0]}
@@ -69,6 +70,19 @@ def test_protocols_stand_side_by_side_under_what_tells_them_apart(report):
     ]
     assert latex.count(r"\begin{table}") == 1
     assert r"\multicolumn{1}{c}{pacs}" in latex
+
+
+def test_a_heading_keeps_a_whole_class_order_although_it_has_commas():
+    run = Results.read(RECORDS / "cifar100/l2p/seed0/results.json")
+    runs = {
+        ROOT / str(last): replace(run, settings=run.settings | {"class_order": [5, 7, last]})
+        for last in (1, 2)
+    }
+    headings = [heading for heading, _ in side_by_side(group_runs(runs)).groups]
+    assert [heading.partition(" (")[0] for heading in headings] == [
+        "order 5, 7, 1, ...",
+        "order 5, 7, 2, ...",
+    ]
 
 
 @pytest.mark.parametrize(
