@@ -27,6 +27,25 @@ WHOLE = {
     "vit-b-papers/single_epochs_5": ("`single`", None, None),
     "vit-b-papers/contrastive_epochs_5": ("`contrastive`", "contrastive-1", "No, it is not stated"),
 }
+# The runs without and with a plugin.
+PAIRS = {
+    ("Projection", "ViT-B/16, the paper's form"): ("vit-b-papers/l2p", "vit-b-papers/l2p-pgp"),
+    ("Projection", "the same"): (
+        "vit-b-papers/dualprompt_epochs_5",
+        "vit-b-papers/dualprompt-pgp_epochs_5",
+    ),
+    ("Projection", "ViT-B/16, our form"): (
+        "vit-b/dualprompt_epochs_5",
+        "vit-b/dualprompt-pgp_epochs_5",
+    ),
+    ("Projection", "the small protocol"): ("cifar100/dualprompt", "cifar100/dualprompt-pgp"),
+    ("The contrast", "ViT-B/16"): (
+        "vit-b-papers/single_epochs_5",
+        "vit-b-papers/contrastive_epochs_5",
+    ),
+    ("The contrast", "the Gaussian stream"): ("dino-stream/single", "dino-stream/contrastive"),
+    ("The contrast", "the small protocol"): ("cifar100/single", "cifar100/contrastive"),
+}
 # The ridge head's is from the table for CIFAR-100 in RanPAC's repository.
 PUBLISHED = {(None, "simplecil"): (89.0, None)} | {
     (cell.table, cell.method): (cell.accuracy, cell.forgetting)
@@ -85,13 +104,10 @@ def whole_cifar100() -> str:
     for folder, (label, source, reproduces) in WHOLE.items():
         run = record(folder)
         accuracy, forgetting = PUBLISHED.get((source, run.settings["method"]), (None, None))
-        minutes = (run.train_seconds + run.eval_seconds) / 60
         figures = [f"{run.final_accuracy:.2f}", accuracy and str(accuracy)]
         figures += [run.forgetting and f"{run.forgetting:.2f}", forgetting and str(forgetting)]
-        rows.append(
-            [label, str(run.settings["epochs"] or 0), *figures, f"{minutes:.0f}", reproduces]
-        )
-    header = ["Accuracy", "Published", "Forgetting", "Published", "Minutes", "Reproduction"]
+        rows.append([label, str(run.settings["epochs"] or 0), *figures, reproduces])
+    header = ["Accuracy", "Published", "Forgetting", "Published", "Reproduction"]
     return table(["Method", "Epochs", *header], rows)
 
 
@@ -105,16 +121,23 @@ def rates_of_best() -> str:
     return table(["`lr`", *map(str, rates)], rows)
 
 
-def sizes() -> str:
-    counts = 2000, 5000, 10_000
-    best = [f"vit-b-sweep/best_statistics.size_{size}" for size in counts]
-    best[-1] += "_lr_0.02_prompts.rank_0"
-    frozen = [f"vit-b-sizes/simplecil_statistics.size_{size}" for size in counts]
-    runs = {"`best`, 100 images per class": best, "The frozen backbone, 400 per class": frozen}
-    rows = ([name, *(record(run).final_accuracy for run in runs[name])] for name in runs)
-    return table(["Random features", *(f"{size:,}" for size in counts)], rows)
+def plugins() -> str:
+    rows = []
+    for (plugin, setting), folders in PAIRS.items():
+        plain, added = map(record, folders)
+        before, after = plain.final_accuracy, added.final_accuracy
+        figures = f"{before:.2f}", f"{after:.2f}", f"{after - before:+.2f}"
+        drift = plain.feature_drift and f"{plain.feature_drift:.1f} to {added.feature_drift:.1f}"
+        rows.append([f"{plugin} on `{plain.settings['method']}`, {setting}", *figures, drift])
+    return table(["Plugin and setting", "Without", "With", "Change", "Feature drift"], rows)
+
+
+def losses() -> str:
+    runs = [record("cifar100/contrastive"), *find_runs([RECORDS / "cifar100-losses"])[0].values()]
+    rows = ([f"`{run.settings['contrast']['loss']}`", run.final_accuracy] for run in runs)
+    return table(["Loss", "Accuracy"], [["None", record("cifar100/single").final_accuracy], *rows])
 
 
 if __name__ == "__main__":
-    tables = whole_cifar100, methods, rates_of_best, sizes, domains, baselines
+    tables = whole_cifar100, plugins, methods, domains, baselines, rates_of_best, losses
     print(*(printed() for printed in tables), sep="\n\n")

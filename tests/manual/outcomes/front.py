@@ -12,8 +12,8 @@ def readme(names, printed):
 
 def results(names, printed):
     tables = printed[printed.rindex("| Method | Epochs") :].strip().split("\n\n")
-    assert [f"\n\n{table}\n\n" in text_of("docs/results.md") for table in tables] == [True] * 6
-    assert all(f"\n\n{table}\n\n" in text_of("README.md") for table in tables[:2])
+    assert [f"\n\n{table}\n\n" in text_of("docs/results.md") for table in tables] == [True] * 7
+    assert f"\n\n{tables[0]}\n\n" in text_of("README.md")
     kept = ROOT / "benchmarks/results/pacs"
     assert {path.parts[-3] for path in Path("runs/pacs").rglob("results.json")} == {
         path.name for path in kept.iterdir()
