@@ -133,7 +133,7 @@ class PromptModel(nn.Module):
         """
         return self.backbone(self.backbone.embed(x), self.edits(x), self.tokens(x), layers)
 
-    def head_input(self, x: Tensor, *experience: Tensor | None) -> Tensor:
+    def head_input(self, x: Tensor, *experience: Any) -> Tensor:
         """`features`, followed by those of any inner layers that the head reads."""
         layers = self.head.layers if isinstance(self.head, Head) else ()
         inner: Any = {"layers": layers} if layers else {}
