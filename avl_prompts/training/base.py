@@ -451,7 +451,9 @@ class Strategy(_Template):
             return super().criterion()
         # The loss also covers an image's own class, so that it is finite for tasks yet to come.
         mask = self._evaluation_mask().scatter(1, self.mb_y[:, None], True)
-        return masked_cross_entropy(self.unmasked_output, self.mb_y, mask)
+        loss = masked_cross_entropy(self.unmasked_output, self.mb_y, mask)
+        self._watch(loss)
+        return loss
 
     def backward(self) -> None:
         """In fp16 the loss is scaled, and the gradients are unscaled before plugins see them."""
@@ -515,7 +517,7 @@ class Strategy(_Template):
                 logits = plugin.bias_forward(logits)
         self.unmasked_output = logits
         logits = logits.masked_fill(~self._evaluation_mask(), -torch.inf)
-        self._watch(logits.amax(dim=1))
+        self._watch(logits.amax(dim=1))  # A subclass may replace `criterion`.
         return logits
 
     def _evaluation_mask(self) -> Tensor:

@@ -223,3 +223,10 @@ def test_floats_in_the_range_of_pixels_are_augmented_for_a_model_that_takes_that
         return weights_of(strategy.model)
 
     assert same_weights(learned(x / 255), learned(x))
+
+
+def test_an_evaluation_stops_on_an_infinite_loss_although_the_best_logit_is_finite():
+    strategy, first = make(SinglePrompt), torch.tensor([0])
+    strategy.model.head.register_forward_hook(lambda _, x, y: y.index_fill(1, first, -torch.inf))
+    with pytest.raises(FloatingPointError, match="non-finite"):
+        strategy.eval(colour_benchmark().test_stream[0])
