@@ -102,13 +102,13 @@ class FrozenViT(Frozen):
 
     def embed(self, images: Tensor) -> Tensor:
         """The images' class, register and patch tokens, with positions: (batch, tokens, width)."""
-        return self.store.get("kept", images, lambda x: self._kept(x, self._all_tokens(x)))
+        return self._kept(images, self._all_tokens(images))
 
     def embed_and_query(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens of `embed`, and the query: the pooled feature of the unprompted backbone."""
         tokens = self._all_tokens(images)
         query = self.store.get("query", images, lambda _: self(tokens.detach()))
-        return self.store.get("kept", images, lambda x: self._kept(x, tokens)), query
+        return self._kept(images, tokens), query
 
     def setup(self) -> Hashable:
         """A value that changes if the backbone is moved, changed or set up differently."""
@@ -182,7 +182,8 @@ class FrozenViT(Frozen):
     def _kept(self, images: Tensor, tokens: Tensor) -> Tensor:
         if (rows := self.store.held(images, "rows")) is None:
             return tokens
-        return (take_rows if self.rotary is None else take_rows_with_positions)(tokens, rows)
+        take = take_rows if self.rotary is None else take_rows_with_positions
+        return self.store.get("kept", images, lambda _: take(tokens, rows))
 
     def _embed(self, images: Tensor) -> Tensor:
         patches = self.vit.patch_embed(self.preprocess.normalised(images).to(self.dtype))
