@@ -19,7 +19,6 @@ for name, archive in ARCHIVES.items():  # No test may reach a real host: `serve`
     ARCHIVES[name] = replace(archive, url=url, classes=2)  # As many as the stand-ins have.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-gc.set_threshold(50_000)  # Building modules sets off a collection every few layers.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl on a busy machine.
 

@@ -57,10 +57,10 @@ def assert_same_run(first, second):
 
 
 @pytest.mark.parametrize("run", [*RUNS, *UNTRAINED])
-def test_a_run_that_is_killed_again_and_again_ends_the_same(command, run, tmp_path, capsys):
+def test_a_run_that_is_killed_again_and_again_ends_the_same(command, run, tmp_path):
     """The kills alternate between a training step and any file operation of a save."""
     log, rng = tmp_path / "log", random.Random(run)
-    main(command(run, "whole"))
+    assert run_processes((command_until, command(run, "whole"), log)) == [0]
     resuming = [*command(run), "--resume"]
     steps = rng.randint(11, 25) if "task-free" in run else 5
     kills = [("step", steps)] * (run not in UNTRAINED and "ranpac" not in run) + [
@@ -68,8 +68,8 @@ def test_a_run_that_is_killed_again_and_again_ends_the_same(command, run, tmp_pa
     ]
     for moment, count in kills:
         assert run_processes((command_until, resuming, log, moment, count)) == [-signal.SIGKILL]
-    main(resuming)
-    assert "Resuming after" in capsys.readouterr().out or run in UNTRAINED or "ranpac" in run
+    assert run_processes((command_until, resuming, log)) == [0]
+    assert "Resuming after" in log.read_text() or run in UNTRAINED or "ranpac" in run
     assert_same_run(tmp_path / "whole", tmp_path / "run")
     assert len(list((tmp_path / "run/checkpoint").glob("*tensors*"))) == 1
 
